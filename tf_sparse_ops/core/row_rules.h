@@ -1,0 +1,100 @@
+// Rules that keep one number per row, in a slot that follows the element-wise ones.
+//
+// BeginRow advances that number and returns a context. The row's elements then go through
+// At(context, pass), an element-wise rule, once for each pass.
+#pragma once
+
+#include "tf_sparse_ops/core/platform.h"
+#include "tf_sparse_ops/core/signature.h"
+
+namespace tso::rules {
+
+template <typename Real>
+struct RowwiseAdagrad {
+  static constexpr int kSlots = 0;
+  static constexpr Signature kSignature{
+      "RowwiseAdagrad", "var accum lr epsilon grad", "",
+      "Per row, accum += mean(grad^2); var -= lr * grad / (sqrt(accum) + epsilon)"};
+  Real lr, epsilon;
+
+  struct Element {
+    Real step;
+    TSO_HOST_DEVICE void operator()(Real& var, Real grad) const { var -= step * grad; }
+  };
+
+  TSO_HOST_DEVICE RowwiseAdagrad(double lr, double epsilon) : lr(lr), epsilon(epsilon) {}
+  TSO_HOST_DEVICE double BeginRow(double& accum, Real mean_square) const {
+    const Real sum = static_cast<Real>(accum) + mean_square;
+    accum = sum;
+    return lr / (Sqrt(sum) + epsilon);
+  }
+  TSO_HOST_DEVICE int64_t Passes(double) const { return 1; }
+  TSO_HOST_DEVICE Element At(double step, int64_t) const { return {static_cast<Real>(step)}; }
+};
+
+// What the last steps of dense Adam did to a row that had no gradient in any of them.
+// Row n of `table` is for a gap of n steps: the factors on var, m and v, then one weight for each
+// of `ratios`. docs/exact-adam.md derives it.
+struct History {
+  static constexpr int kFactors = 3;
+
+  const double* table = nullptr;
+  const double* ratios = nullptr;
+  int64_t gaps = 0, terms = 0;
+};
+
+// Applies the steps that a row missed. Its number is the step up to which it is current.
+template <typename Real>
+struct AdamCatchUp {
+  static constexpr int kSlots = 2;
+  static constexpr Signature kSignature{"", "var m v row_step step epsilon", "", ""};
+  static constexpr int kTermsPerPass = 4;  // Enough for the default betas in one pass.
+  double step;
+  Real epsilon;
+  History history;
+
+  struct Element {
+    Real decay, m_factor, v_factor, epsilon, weight[kTermsPerPass], ratio[kTermsPerPass];
+
+    TSO_HOST_DEVICE void operator()(Real& var, Real& m, Real& v, Real) const {
+      const Real root = Sqrt(v);
+      Real sum = 0;
+      TSO_UNROLL
+      for (int k = 0; k < kTermsPerPass; ++k) sum += weight[k] / (root * ratio[k] + epsilon);
+      // With an epsilon of zero, `sum` is not finite in a row that was never trained.
+      const Real moved = m * sum;
+      var -= var * decay + (m == 0 ? 0 : moved);
+      m *= m_factor;
+      v *= v_factor;
+    }
+  };
+
+  TSO_HOST_DEVICE AdamCatchUp(double step, double epsilon) : step(step), epsilon(epsilon) {}
+  TSO_HOST_DEVICE double BeginRow(double& row_step, Real) const {
+    const double gap = step - row_step;
+    row_step = step;
+    return gap >= 1 ? Min(gap, static_cast<double>(history.gaps - 1)) : 0;
+  }
+  TSO_HOST_DEVICE int64_t Passes(double gap) const {
+    return gap == 0 ? 0 : CeilDiv(history.terms, kTermsPerPass);
+  }
+  TSO_HOST_DEVICE Element At(double gap, int64_t pass) const {
+    const double* row =
+        history.table + static_cast<int64_t>(gap) * (History::kFactors + history.terms);
+    const bool last = pass + 1 == Passes(gap);
+    Element element;
+    element.decay = pass == 0 ? 1 - row[0] : 0;
+    element.m_factor = last ? row[1] : 1;
+    element.v_factor = last ? row[2] : 1;
+    element.epsilon = epsilon;
+    TSO_UNROLL
+    for (int k = 0; k < kTermsPerPass; ++k) {
+      const int64_t term = pass * kTermsPerPass + k;
+      element.weight[k] = term < history.terms ? row[History::kFactors + term] : 0;
+      element.ratio[k] = term < history.terms ? history.ratios[term] : 1;
+    }
+    return element;
+  }
+};
+
+}  // namespace tso::rules

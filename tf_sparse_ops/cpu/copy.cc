@@ -1,0 +1,60 @@
+#include <cstring>
+
+#include "tf_sparse_ops/cpu/cpu.h"
+#include "tf_sparse_ops/cpu/grouping.h"
+#include "tf_sparse_ops/cpu/walk.h"
+
+namespace tso::cpu {
+namespace {
+
+template <typename Word>
+TSO_HOST_DEVICE void CopyRun(const Word* from, int64_t from_stride, Word* to, int64_t to_stride,
+                             int64_t length) {
+  if (from_stride == 1 && to_stride == 1 && length >= 8) {
+    std::memcpy(to, from, length * sizeof(Word));
+  } else {
+    for (int64_t i = 0; i < length; ++i) to[i * to_stride] = from[i * from_stride];
+  }
+}
+
+template <typename Word>
+void CopyPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t end) {
+  const Region& region = job.region;
+  const int64_t stride = region.inner.RunStride(), ahead = PrefetchCount(region.inner);
+  ForEachRow(region, begin, end, [&](const Row& row) {
+    if (ahead > 1 && row.entry + 2 * kPrefetchRows < entries.count) {
+      const int64_t key = entries.Key(row.entry + 2 * kPrefetchRows);
+      Prefetch(job.parent, region.ParentOffset(row.outer, key), ahead);
+    }
+    const int64_t key = entries.Key(row.entry);
+    Word* dense = job.dense.As<Word>() + region.DenseOffset(row.outer, entries.Position(row.entry));
+    if (key >= region.keyed.count) {
+      if (!job.to_parent) std::fill(dense + row.begin, dense + row.end, Word{0});
+      return;
+    }
+    if (!entries.IsLast(row.entry)) return;
+    Word* parent = job.parent.As<Word>() + region.ParentOffset(row.outer, key);
+    ForEachRun(region.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
+      if (job.to_parent) {
+        CopyRun(dense + index, 1, parent + offset, stride, length);
+      } else {
+        CopyRun(parent + offset, stride, dense + index, 1, length);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+Status Copy(const CopyJob& job, const Threads& threads) {
+  Grouping grouping;
+  TSO_RETURN_IF_ERROR(grouping.Build(job.region, job.indices, job.skip_bad_ids, job.to_parent));
+  const int size = SizeOf(job.parent.dtype);
+  const auto copy =
+      size == 2 ? CopyPiece<uint16_t> : (size == 4 ? CopyPiece<uint32_t> : CopyPiece<uint64_t>);
+  threads.For(job.region.Count(), Grain(job.region),
+              [&](int64_t begin, int64_t end) { copy(job, grouping.entries(), begin, end); });
+  return {};
+}
+
+}  // namespace tso::cpu

@@ -1,0 +1,30 @@
+// Checks ids and groups the equal ones.
+#pragma once
+
+#include "tf_sparse_ops/core/entries.h"
+#include "tf_sparse_ops/core/status.h"
+#include "tf_sparse_ops/cpu/scratch.h"
+
+namespace tso::cpu {
+
+// Names the first id that is out of range.
+Status CheckIds(const Region& region, const Buffer& indices);
+
+class Grouping {
+ public:
+  // Unsorted entries never count as repeats, which suits reading.
+  Status Build(const Region& region, const Buffer& indices, bool skip_bad_ids, bool sort);
+
+  // Names an id in range that repeats.
+  Status CheckDistinct(const Region& region, const Buffer& indices) const;
+
+  const Entries& entries() const { return entries_; }
+
+ private:
+  Status Sort(int key_bits);
+
+  Entries entries_;
+  Scratch<uint64_t> words_, spare_;
+};
+
+}  // namespace tso::cpu
