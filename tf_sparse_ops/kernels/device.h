@@ -1,0 +1,41 @@
+// Hands a job to the back end of the device that a kernel runs on.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tf_sparse_ops/core/job.h"
+
+namespace tso {
+
+// The attribute `bad_indices_policy`.
+enum class BadIds { kDefault, kError, kIgnore };
+
+// Lives for one call of Compute.
+class Device {
+ public:
+  Device(tensorflow::OpKernelContext* context, bool is_gpu, BadIds bad_ids)
+      : context_(context), is_gpu_(is_gpu), bad_ids_(bad_ids) {}
+
+  absl::Status Run(CopyJob job);
+  absl::Status Run(UpdateJob job);
+
+  // Raises for an id out of range, if the policy says so on this device.
+  absl::Status CheckIds(const Region& region, const Buffer& indices);
+
+  absl::Status Zero(tensorflow::Tensor* tensor);
+
+  // Gives `tensor` a buffer of its own if an earlier read still holds the present one.
+  //
+  // TensorFlow's helpers either put the variable in copy-on-read mode, after which every whole
+  // read copies it, or copy it at each update once it is in that mode. This leaves the mode alone.
+  absl::Status Unshare(tensorflow::Tensor* tensor);
+
+ private:
+  tensorflow::OpKernelContext* const context_;
+  const bool is_gpu_;
+  const BadIds bad_ids_;
+};
+
+}  // namespace tso

@@ -1,0 +1,173 @@
+// What every kernel shares: its attributes, its region, the checks on its inputs, its registration.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "tensorflow/core/framework/kernel_def_builder.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tf_sparse_ops/kernels/device.h"
+#include "tf_sparse_ops/ops/region_attrs.h"
+
+namespace tso {
+
+using tensorflow::DataType;
+using tensorflow::OpKernelConstruction;
+using tensorflow::OpKernelContext;
+using tensorflow::Tensor;
+
+inline Buffer ToBuffer(const Tensor& tensor) {
+  switch (tensor.dtype()) {
+    case tensorflow::DT_HALF:
+      return {tensor.data(), DType::kHalf};
+    case tensorflow::DT_BFLOAT16:
+      return {tensor.data(), DType::kBfloat16};
+    case tensorflow::DT_DOUBLE:
+      return {tensor.data(), DType::kDouble};
+    case tensorflow::DT_INT32:
+      return {tensor.data(), DType::kInt32};
+    case tensorflow::DT_INT64:
+      return {tensor.data(), DType::kInt64};
+    default:  // Callers have checked the dtype.
+      return {tensor.data(), DType::kFloat};
+  }
+}
+
+inline absl::Status CheckShape(const std::string& name, const Tensor& tensor, const Shape& shape,
+                               const char* owner) {
+  if (ToShape(tensor.shape()) == shape) return absl::OkStatus();
+  return ToAbsl(InvalidArgument(name, " has shape ", ToShape(tensor.shape()), ", but ", owner,
+                                " has shape ", shape, "."));
+}
+
+inline absl::Status CheckDType(const std::string& name, DataType actual, DataType wanted) {
+  if (actual == wanted) return absl::OkStatus();
+  return ToAbsl(InvalidArgument(name, " has dtype ", tensorflow::DataTypeString(actual), ", but ",
+                                tensorflow::DataTypeString(wanted), " is needed."));
+}
+
+// A gradient or slot has its variable's dtype, or float32 beside a 16-bit variable.
+inline absl::Status CheckCompanion(const std::string& name, DataType actual, DataType var) {
+  const bool is_narrow = var == tensorflow::DT_HALF || var == tensorflow::DT_BFLOAT16;
+  if (actual == var || (is_narrow && actual == tensorflow::DT_FLOAT)) return absl::OkStatus();
+  return ToAbsl(InvalidArgument(name, " has dtype ", tensorflow::DataTypeString(actual),
+                                ", but var has dtype ", tensorflow::DataTypeString(var), "."));
+}
+
+inline absl::Status AllocateOutput(OpKernelContext* context, const Shape& sizes, Tensor** output) {
+  tensorflow::TensorShape shape;
+  TF_RETURN_IF_ERROR(tensorflow::TensorShape::BuildTensorShape(sizes, &shape));
+  if (shape.num_elements() > INT64_MAX / 16) {
+    return ToAbsl(InvalidArgument("An output of shape ", sizes, " is too large."));
+  }
+  return context->allocate_output(0, shape, output);
+}
+
+class DeviceKernel : public tensorflow::OpKernel {
+ public:
+  explicit DeviceKernel(OpKernelConstruction* context)
+      : OpKernel(context), is_gpu_(context->device_type() == tensorflow::DEVICE_GPU) {
+    std::string policy;
+    OP_REQUIRES_OK(context, context->GetAttr("bad_indices_policy", &policy));
+    if (policy != "DEFAULT") bad_ids_ = policy == "ERROR" ? BadIds::kError : BadIds::kIgnore;
+  }
+
+  void Compute(OpKernelContext* context) final {
+    Device device(context, is_gpu_, bad_ids_);
+    const absl::Status status = Run(context, device);
+    if (!status.ok()) context->SetStatus(status);
+  }
+
+ protected:
+  virtual absl::Status Run(OpKernelContext* context, Device& device) = 0;
+
+ private:
+  const bool is_gpu_;
+  BadIds bad_ids_ = BadIds::kDefault;
+};
+
+// The region that a kernel's inputs select in its parent.
+struct Selection {
+  Region region;
+  Shape shape;
+  Buffer indices;
+};
+
+class SliceKernel : public DeviceKernel {
+ public:
+  // The inputs `begin`, `end`, `strides` and `indices` start at `first_input`.
+  SliceKernel(OpKernelConstruction* context, int first_input, bool by_rows = false)
+      : DeviceKernel(context), first_input_(first_input) {
+    OP_REQUIRES_OK(context, ReadRegionAttrs(*context, &attrs_));
+    attrs_.by_rows = by_rows;
+  }
+
+ protected:
+  absl::Status Select(OpKernelContext* context, const Shape& parent, Selection* selection) const {
+    RegionSpec spec = attrs_;
+    int input = first_input_;
+    for (const auto& [name, bound] : {std::pair{"begin", &spec.begin}, std::pair{"end", &spec.end},
+                                      std::pair{"strides", &spec.strides}}) {
+      TF_RETURN_IF_ERROR(ReadVector(name, context->input(input++), bound));
+    }
+    spec.indices_shape = ToShape(context->input(input).shape());
+    selection->indices = ToBuffer(context->input(input));
+    return ToAbsl(ResolveRegion(parent, spec, &selection->region, &selection->shape));
+  }
+
+  // Copies the region of `parent` to the kernel's output.
+  absl::Status Output(OpKernelContext* context, Device& device, const Tensor& parent) const {
+    Selection selection;
+    Tensor* output;
+    TF_RETURN_IF_ERROR(Select(context, ToShape(parent.shape()), &selection));
+    TF_RETURN_IF_ERROR(AllocateOutput(context, selection.shape, &output));
+    return device.Run(
+        CopyJob{selection.region, selection.indices, ToBuffer(parent), ToBuffer(*output)});
+  }
+
+  static absl::Status ReadVector(const char* name, const Tensor& tensor, Shape* values) {
+    if (tensor.dims() != 1) {
+      return ToAbsl(
+          InvalidArgument(name, " must be a vector, but has shape ", ToShape(tensor.shape()), "."));
+    }
+    *values = ToVector(tensor);
+    return absl::OkStatus();
+  }
+
+ private:
+  const int first_input_;
+  RegionSpec attrs_;
+};
+
+using KernelFactory = tensorflow::OpKernel* (*)(OpKernelConstruction*);
+
+template <typename Kernel>
+tensorflow::OpKernel* Create(OpKernelConstruction* context) {
+  return new Kernel(context);
+}
+
+// Registers `op` on each device for each of `dtypes`. `host_inputs` stay in host memory on a GPU.
+inline void RegisterKernels(const std::string& op, const char* type_attr,
+                            const std::string& host_inputs, KernelFactory factory,
+                            std::initializer_list<DataType> dtypes = {
+                                tensorflow::DT_HALF, tensorflow::DT_BFLOAT16, tensorflow::DT_FLOAT,
+                                tensorflow::DT_DOUBLE}) {
+#ifdef TSO_WITH_CUDA
+  const char* const devices[] = {tensorflow::DEVICE_CPU, tensorflow::DEVICE_GPU};
+#else
+  const char* const devices[] = {tensorflow::DEVICE_CPU};
+#endif
+  for (const char* device : devices) {
+    for (DataType dtype : dtypes) {
+      tensorflow::KernelDefBuilder kernel(op.c_str());
+      kernel.Device(device).TypeConstraint(type_attr, dtype);
+      for (int i = 0; device != devices[0] && i < CountWords(host_inputs); ++i) {
+        kernel.HostMemory(std::string(Word(host_inputs, i)).c_str());
+      }
+      tensorflow::kernel_factory::OpKernelRegistrar(kernel.Build(), op, factory);
+    }
+  }
+}
+
+}  // namespace tso
