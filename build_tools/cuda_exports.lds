@@ -1,0 +1,5 @@
+/* Keeps the static CUDA runtime private. */
+{
+  global: extern "C++" { tso::cuda::*; };
+  local: *;
+};
