@@ -94,6 +94,7 @@ Status Reshape(const Shape& wanted, Shape* shape) {
   const auto unknown = [](const Shape& s) { return std::count(s.begin(), s.end(), -1); };
   int64_t have = 0, want = 0;
   bool fits = Multiply(*shape, &have) && Multiply(wanted, &want) && unknown(wanted) <= 1;
+  for (int64_t size : wanted) fits &= size >= -1;
   Shape result = wanted;
   if (fits && !unknown(*shape)) {
     fits = unknown(wanted) && want > 0 ? have % want == 0 : have == want;
