@@ -7,10 +7,12 @@
 #ifdef __CUDACC__
 #define TSO_HOST_DEVICE __host__ __device__ __forceinline__
 #define TSO_UNROLL _Pragma("unroll")
+#define TSO_NO_UNROLL _Pragma("unroll 1")
 #else
 // Forced inlining lets one body be compiled into a loop for each instruction set.
 #define TSO_HOST_DEVICE inline __attribute__((always_inline))
 #define TSO_UNROLL
+#define TSO_NO_UNROLL
 #endif
 
 namespace tso {
