@@ -14,6 +14,7 @@ constexpr int64_t kLargestGrid = 0x7fffffff;
 
 Status Check(cudaError_t error, const char* action) {
   if (error == cudaSuccess) return {};
+  cudaGetLastError();  // Clears it, or CUB would report it again from the next sort.
   return {Status::kDeviceFailure,
           std::string("CUDA failed to ") + action + ": " + cudaGetErrorString(error)};
 }
