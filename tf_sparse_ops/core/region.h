@@ -20,7 +20,8 @@ struct Axes {
   TSO_HOST_DEVICE int64_t Offset(int64_t index) const {
     if (rank <= 1) return index * stride[0];
     int64_t offset = 0;
-    TSO_NO_UNROLL  // Each division is dozens of instructions, in every GPU kernel.
+    // Each division is dozens of instructions, in every GPU kernel.
+    TSO_NO_UNROLL
     for (int axis = rank - 1; axis > 0; --axis) {
       const int64_t rest = index / size[axis];
       offset += (index - rest * size[axis]) * stride[axis];
