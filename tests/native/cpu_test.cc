@@ -1,0 +1,93 @@
+// The CPU back end against the naive reference.
+#include "tf_sparse_ops/cpu/cpu.h"
+
+#include <cstdio>
+
+#include "tests/native/check.h"
+#include "tests/native/reference.h"
+
+namespace tso::test {
+namespace {
+
+// A hash of results, which run.sh compares among instruction sets and builds.
+class Digest {
+ public:
+  void Add(const Problem& problem) {
+    for (const auto& [name, array] : problem.Arrays()) {
+      for (unsigned char byte : array->bytes()) hash_ = (hash_ ^ byte) * 0x100000001b3;
+    }
+  }
+  void Print(const char* name) const {
+    std::printf("digest %s %llx\n", name, static_cast<unsigned long long>(hash_));
+  }
+
+ private:
+  uint64_t hash_ = 0xcbf29ce484222325;
+};
+
+void CheckRefused(const Status& status, const char* words) {
+  CHECK(status.code == Status::kInvalidArgument);
+  CHECK(status.message.find(words) != std::string::npos, status.message);
+}
+
+void RunAndCheck(Problem& problem, Digest& digest) {
+  const Problem before = problem;
+  UpdateJob job = problem.Update();
+  job.skip_bad_ids = false;
+  if (problem.selection.has_bad_id) {
+    CheckRefused(cpu::Update(job, {}), "indices[");
+    CheckSameBits(before, problem);
+    job.skip_bad_ids = true;
+  }
+  if (problem.HasAmbiguousSlots()) {
+    CheckRefused(cpu::Update(job, {}), "repeats");
+    return CheckSameBits(before, problem);
+  }
+  CHECK_OK(cpu::Update(job, {}));
+  CheckUpdate(before, problem);
+  digest.Add(problem);
+}
+
+TEST(cpu, every_rule_matches_float64) {
+  Digest digest;
+  for (const RuleInfo& rule : kRules) {
+    ForEachSmallProblem(rule.id, [&](Problem& problem) { RunAndCheck(problem, digest); });
+  }
+  digest.Print("small");
+}
+
+TEST(cpu, large_regions_match_float64) {
+  Digest digest;
+  ForEachLargeProblem([&](Problem& problem) { RunAndCheck(problem, digest); });
+  digest.Print("large");
+}
+
+TEST(cpu, copies_keep_bits) {
+  ForEachCopy([](Problem& before) {
+    for (bool to_parent : {false, true}) {
+      Problem after = before;
+      CopyJob job = after.Copy(to_parent);
+      job.skip_bad_ids = false;
+      if (before.selection.has_bad_id) {
+        CheckRefused(cpu::Copy(job, {}), "indices[");
+        CheckSameBits(before, after);
+        job.skip_bad_ids = true;
+      }
+      CHECK_OK(cpu::Copy(job, {}));
+      CheckCopy(before, after, to_parent);
+    }
+  });
+}
+
+TEST(cpu, first_bad_id_is_named_even_in_an_empty_region) {
+  Random random(1);
+  for (int64_t width : {0, 3}) {
+    Problem problem = MakeCopy(Gather({4, width}, 0, {1, 4, -1}), DType::kFloat, random);
+    UpdateJob job = problem.Update();
+    job.skip_bad_ids = false;
+    CheckRefused(cpu::Update(job, {}), "indices[1] = 4 is not in [0, 4).");
+  }
+}
+
+}  // namespace
+}  // namespace tso::test

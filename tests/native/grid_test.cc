@@ -1,0 +1,99 @@
+// The GPU's pipeline and bodies, on a simulated grid, against the CPU back end.
+#include "tests/native/check.h"
+#include "tests/native/reference.h"
+#include "tests/native/simulated_device.h"
+#include "tf_sparse_ops/cpu/cpu.h"
+
+namespace tso::test {
+namespace {
+
+void RunAndCheck(const Problem& before, Random& seeds) {
+  Problem on_grid = before, on_cpu = before;
+  CHECK_OK(SimulatedDevice(seeds.Bits()).Update(on_grid.Update()));
+  // The CPU refuses ambiguous slots, and adds a row's squares in another order.
+  if (before.HasAmbiguousSlots() || before.rule == RuleId::kRowwiseAdagrad) {
+    CheckUpdate(before, on_grid);
+    Problem again = before;
+    CHECK_OK(SimulatedDevice(seeds.Bits()).Update(again.Update()));
+    return CheckSameBits(on_grid, again);
+  }
+  CHECK_OK(cpu::Update(on_cpu.Update(), {}));
+  CheckSameBits(on_cpu, on_grid);
+}
+
+TEST(grid, every_rule_matches_the_cpu) {
+  Random seeds(1);
+  for (const RuleInfo& rule : kRules) {
+    ForEachSmallProblem(rule.id, [&](Problem& problem) { RunAndCheck(problem, seeds); });
+  }
+}
+
+TEST(grid, large_regions_match_the_cpu) {
+  Random seeds(2);
+  ForEachLargeProblem([&](Problem& problem) { RunAndCheck(problem, seeds); });
+}
+
+TEST(grid, copies_match_the_cpu) {
+  Random seeds(3);
+  ForEachCopy([&](Problem& before) {
+    for (bool to_parent : {false, true}) {
+      Problem on_grid = before, on_cpu = before;
+      CHECK_OK(SimulatedDevice(seeds.Bits()).Copy(on_grid.Copy(to_parent)));
+      CHECK_OK(cpu::Copy(on_cpu.Copy(to_parent), {}));
+      CheckSameBits(on_cpu, on_grid);
+    }
+  });
+}
+
+TEST(grid, aligned_rows_move_16_bytes_per_item) {
+  Random random(4);
+  for (const DTypes& dtypes : AllDTypes()) {
+    Problem problem(RuleId::kAdd, Gather({9, 32}, 0, {7, 2, 4}), dtypes, true, random);
+    problem.var = Array(dtypes.var, 9 * 32);
+    problem.grad = Array(dtypes.grad, 3 * 32);
+    const int64_t packs = 3 * 32 * SizeOf(dtypes.var) / 16;
+    SimulatedDevice device(1);
+    CHECK_OK(device.Update(problem.Update()));
+    CHECK(device.last_items() == packs, device.last_items());
+    if (dtypes.grad != dtypes.var) continue;
+    CHECK_OK(device.Copy(problem.Copy(false)));
+    CHECK(device.last_items() == packs, device.last_items());
+  }
+}
+
+TEST(grid, a_frequent_id_is_summed_at_every_tile_level) {
+  Random random(5);
+  const Geometry geometry = Gather({3, 1}, 0, std::vector<int64_t>(2 * 32768 + 1057, 1));
+  Problem problem(RuleId::kAdd, geometry, {DType::kFloat, DType::kFloat, DType::kFloat}, true,
+                  random);
+  for (int64_t i = 0; i < problem.grad.count(); ++i) problem.grad.Set(i, i % 7);
+  problem.var.Set(1, 0);
+  SimulatedDevice device(1);
+  CHECK_OK(device.Update(problem.Update()));
+  double sum = 0;
+  for (int64_t i = 0; i < problem.grad.count(); ++i) sum += i % 7;
+  CHECK(problem.var.Get(1) == sum, problem.var.Get(1));
+  CHECK(device.launches() == 3 + 3, device.launches());  // Pack, bind and update; three levels.
+}
+
+TEST(grid, running_out_of_memory_changes_nothing) {
+  Random random(6);
+  for (RuleId rule : {RuleId::kAdam, RuleId::kRowwiseAdagrad, RuleId::kAdamCatchUp}) {
+    const Problem before(rule, MakeGeometry(Kind::kFrequentRow, random), AllDTypes()[0], true,
+                         random);
+    for (int allocations = 0;; ++allocations) {
+      Problem after = before;
+      const Status status = SimulatedDevice(1, allocations).Update(after.Update());
+      if (status.ok()) {
+        CHECK(allocations > 3);
+        CheckUpdate(before, after);
+        break;
+      }
+      CHECK(status.code == Status::kOutOfMemory, status.message);
+      CheckSameBits(before, after);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tso::test

@@ -1,0 +1,11 @@
+// Checks a finished job against a naive one. What the job should leave alone must keep its bits.
+#pragma once
+
+#include "tests/native/problem.h"
+
+namespace tso::test {
+
+void CheckUpdate(const Problem& before, const Problem& after);
+void CheckCopy(const Problem& before, const Problem& after, bool to_parent);
+
+}  // namespace tso::test

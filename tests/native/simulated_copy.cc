@@ -1,0 +1,9 @@
+// The bodies of copy jobs, compiled apart so that a planted error rebuilds only these.
+#include "tests/native/simulated_device.h"
+#include "tf_sparse_ops/cuda/pipeline.h"
+
+namespace tso::test {
+
+Status SimulatedDevice::Copy(const CopyJob& job) { return cuda::RunCopy(job, *this); }
+
+}  // namespace tso::test
