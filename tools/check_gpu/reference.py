@@ -1,0 +1,47 @@
+"""A few jobs in NumPy float64. Between them they use every kind of kernel body."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .layer import READ, WRITE, Job
+
+RULES = (READ, WRITE, "Add", "Adam", "RowwiseAdagrad")
+
+# For each tensor that a job writes: which of its elements, and their new values.
+Writes = dict[str, tuple[np.ndarray, np.ndarray]]
+
+
+def writes(job: Job, offsets: np.ndarray) -> Writes:
+    old = {name: tensor.double().numpy().ravel() for name, tensor in job.tensors.items()}
+    flat = offsets.ravel()
+    valid = np.flatnonzero(flat >= 0)
+    if job.rule == READ:
+        return {"grad": (np.arange(flat.size), np.where(flat >= 0, old["var"][flat], 0))}
+    if job.rule == WRITE:
+        places, last = np.unique(flat[valid[::-1]], return_index=True)
+        return {"var": (places, old["grad"][valid[::-1][last]])}
+
+    places, first, inverse = np.unique(flat[valid], return_index=True, return_inverse=True)
+    grad = np.bincount(inverse, old["grad"][valid])
+    var = old["var"][places]
+    if job.rule == "Add":
+        return {"var": (places, var + grad)}
+
+    lr, epsilon = old["lr"], old["epsilon"]
+    var = var * (1 - lr * old["weight_decay"])
+    at = places if job.slots_like_parent else valid[first]
+    if job.rule == "RowwiseAdagrad":
+        shape = job.tensors["var"].shape if job.slots_like_parent else offsets.shape
+        rows, row_of = np.unique(at // int(np.prod(shape[1:])), return_inverse=True)
+        accum = old["accum"][rows] + np.bincount(row_of, grad**2) / np.bincount(row_of)
+        step = lr * grad / (np.sqrt(accum[row_of]) + epsilon)
+        return {"var": (places, var - step), "accum": (rows, accum)}
+
+    beta1, beta2 = old["beta1"], old["beta2"]
+    m = beta1 * old["m"][at] + (1 - beta1) * grad
+    v = beta2 * old["v"][at] + (1 - beta2) * grad**2
+    direction = beta1 * m + (1 - beta1) * grad if job.flags[0] else m
+    rate = lr * np.sqrt(1 - old["beta2_power"]) / (1 - old["beta1_power"])
+    step = rate * direction / (np.sqrt(v) + epsilon)
+    return {"var": (places, var - step), "m": (at, m), "v": (at, v)}
