@@ -1,8 +1,7 @@
 """Trains any part of a TensorFlow variable, at the cost of that part."""
 
-from tf_sparse_ops import _library
+from tf_sparse_ops import _distributed, compat, layers, optimizers, raw_ops  # noqa: F401
 from tf_sparse_ops._library import library_path
+from tf_sparse_ops._slice_variable import SliceVariable
 
-_library.load()
-
-__all__ = ["library_path"]
+__all__ = ["SliceVariable", "compat", "layers", "library_path", "optimizers", "raw_ops"]

@@ -1,0 +1,159 @@
+"""Runs an update rule: as one kernel where one fits, and otherwise as reads, the twin and writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_ops import _ids, _internals, _library, _rules, _xla
+from tf_sparse_ops._ops import View, bad_input, float64, widen
+from tf_sparse_ops._region import GATHERED, Region, reshape
+
+_PREFIX = "ResourceSliceApply"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A sparse gradient: `values` belongs at `ids` along `axis`. Ids may repeat.
+
+    If `padded`, ids out of range stand for nothing.
+    """
+
+    values: tf.Tensor
+    ids: tf.Tensor
+    axis: int = 0
+    padded: bool = False
+
+    @staticmethod
+    def of(gradient: tf.IndexedSlices, shape: Sequence[int]) -> Rows:
+        """Checks a gradient for a variable of `shape`, and flattens any nesting."""
+        values, ids = gradient.values, _ids.as_ids(gradient.indices)
+        while isinstance(values, tf.IndexedSlices):
+            values, ids = values.values, tf.gather(ids, values.indices)
+        values = tf.convert_to_tensor(values)
+        if not shape:
+            raise bad_input("A scalar variable cannot take an IndexedSlices gradient.")
+        if ids.shape.rank is None:
+            ids = tf.reshape(ids, [-1])
+        elif not values.shape.is_compatible_with(ids.shape.concatenate(shape[1:])):
+            raise bad_input(
+                f"The gradient's values have shape {values.shape}, but its indices of shape "
+                f"{ids.shape} and a variable of shape {tuple(shape)} need "
+                f"{ids.shape.concatenate(shape[1:])}."
+            )
+        ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
+        return Rows(reshape(values, [ids.shape[0], *shape[1:]]), ids)
+
+    def with_values(self, values: tf.Tensor) -> Rows:
+        """The same ids with other values."""
+        return Rows(values, self.ids, self.axis, self.padded)
+
+    def summed(self, *, to_all: bool = False) -> Rows:
+        """See `_ids.sum_repeats`."""
+        values = _ids.sum_repeats(widen(self.values), self.ids, self.axis, to_all=to_all)
+        return self.with_values(values)
+
+    def within(self, view: View) -> View:
+        """The part of `view` that these rows are for."""
+        return view.take(self.ids, self.axis, padded=self.padded)
+
+
+Gradient = Any  # A tensor, or Rows.
+
+
+@dataclasses.dataclass(frozen=True)
+class _OpNames:
+    variables: list[str]
+    gradient: str
+    flags: dict[str, bool]
+
+
+@functools.cache
+def op_names(rule: str) -> _OpNames:
+    """What the op of `rule` calls its inputs, and the defaults of its flags."""
+    _library.load()
+    op = _internals.op_def_registry.get(_PREFIX + rule)
+    return _OpNames(
+        [arg.name for arg in op.input_arg if arg.type == tf.resource.as_datatype_enum],
+        next(arg.name for arg in op.input_arg if arg.type_attr == "T"),
+        {a.name: a.default_value.b for a in op.attr if a.type == "bool" and a.name != "use_locking"},
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """An update rule with its hyperparameters and flags, under the names that its op has."""
+
+    name: str
+    arguments: dict[str, Any]
+
+    def apply(self, var: View, slots: Sequence[View], gradient: Gradient, weight_decay: Any) -> Any:
+        """Updates `var`, and returns the op in a graph. The slots are whole and shaped like `var`.
+
+        `weight_decay` is a scalar of the hyperparameters' dtype.
+        """
+        by_rows = self.name == "RowwiseAdagrad"
+        if not isinstance(gradient, Rows):
+            if _internals.in_xla() or (by_rows and not _rows_come_first(var.region)):
+                return self._compose(var, slots, gradient, weight_decay)
+            return self._launch(var, slots, gradient, weight_decay, "region")
+        if by_rows and gradient.axis != 0:
+            raise ValueError("RowwiseAdagrad keeps state per row, so ids must index axis 0.")
+        part = gradient.within(var)
+        if var.region.is_whole and var.region.shape == var.region.parent_shape:
+            if not _internals.in_xla():
+                return self._launch(part, slots, gradient.values, weight_decay, "parent")
+        # The variable and its slots are indexed differently, which is more than an op can say.
+        slots = [gradient.within(slot) for slot in slots]
+        return self._compose(part, slots, gradient.summed(to_all=True).values, weight_decay)
+
+    def _launch(
+        self, var: View, slots: Sequence[View], grad: tf.Tensor, weight_decay: Any, layout: str
+    ) -> Any:
+        names = op_names(self.name)
+        begin, end, strides, indices = var.region_inputs()
+        return getattr(_library.load(), _PREFIX + self.name)(
+            **{name: view.handle for name, view in zip(names.variables, [var, *slots], strict=True)},
+            **{names.gradient: grad},
+            **self.arguments,
+            begin=begin,
+            end=end,
+            strides=strides,
+            indices=indices,
+            weight_decay=weight_decay,
+            slot_layout=layout,
+            **var.region.attrs,
+        )
+
+    def _compose(self, var: View, slots: Sequence[View], grad: tf.Tensor, weight_decay: Any) -> Any:
+        flags = op_names(self.name).flags
+        arguments = flags | {k: v if k in flags else float64(v) for k, v in self.arguments.items()}
+        # Broadcasting would hide a gradient of the wrong shape.
+        grad = tf.ensure_shape(grad, var.region.shape)
+        views = [var, *slots]
+        weights, *state = [widen(view.read()) for view in views]
+        if tf.get_static_value(weight_decay) != 0:
+            lr = arguments["lr" if "lr" in arguments else "alpha"]
+            weights -= weights * tf.cast(float64(weight_decay) * lr, weights.dtype)
+        results = _rules.RULES[self.name](weights, *state, widen(grad), **arguments)
+        return write_all(views, results)
+
+
+def write_all(views: Sequence[View], values: Sequence[tf.Tensor]) -> Any:
+    """Sets each view to values that were computed from all of them."""
+    if _internals.in_xla():
+        values = _xla.barrier(values)
+    return tf.group([view.write(new, settled=True) for view, new in zip(views, values, strict=True)])
+
+
+def _rows_come_first(region: Region) -> bool:
+    """Whether the first axis of the region is also the first that the op sees."""
+    if not region.shape or not region.parent_shape:
+        return region.shape == region.parent_shape
+    if region.indices is None:
+        return region.axes[0] == 0
+    return region.position == 0 and region.axes[0] == GATHERED and region.axes.count(GATHERED) == 1

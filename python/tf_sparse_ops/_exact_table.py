@@ -1,0 +1,188 @@
+"""An embedding table whose rows take the steps of dense Adam only when they are needed."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_ops import _gradients, _internals, _library, _replicas, _rules, _xla
+from tf_sparse_ops._apply import Rows, write_all
+from tf_sparse_ops._history_basis import basis
+from tf_sparse_ops._ops import View, arithmetic_type, widen
+from tf_sparse_ops._protocols import DeferredVariable
+
+Settings = tuple[float, float, float]  # beta1, beta2, epsilon
+
+
+def table_of(variable: Any) -> ExactTable | None:
+    """The state of `variable`, if it is the table of one of our Embedding layers."""
+    return vars(variable).get("exact_table")
+
+
+class ExactTable:
+    """The state that a lookup and an exact optimizer share.
+
+    Its variables exist from the start, as stubs of unknown shape that `attach` fills. So a function
+    that was traced before the optimizer was built catches rows up all the same.
+
+    Only `m` and `v` are saved, as the optimizer's slots. Saving first brings every row up to date,
+    after which the rest says nothing.
+    """
+
+    def __init__(self, table: keras.Variable) -> None:
+        self._table = table
+        self._owner: Any = lambda: None
+        self._settings: Settings | None = None
+        self._slots: tuple[keras.Variable, ...] = ()
+        self._whole_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        width, dtype = table.shape[1], arithmetic_type(table.dtype)
+
+        def stub(value: Any, shape: Any, dtype: tf.DType = tf.float64) -> tf.Variable:
+            return tf.Variable(value, trainable=False, dtype=dtype, shape=shape)
+
+        with _replicas.beside(table):
+            self._m, self._v = (stub(np.zeros([1, width]), [None, width], dtype) for _ in range(2))
+            self._row_step, self._ratios = stub([0.0], [None]), stub([1.0], [None])
+            self._step, self._epsilon = stub(0.0, []), stub(1.0, [])
+            self._history = stub(np.zeros([0, 4]), [None, None])
+        DeferredVariable.adopt(table, self.catch_up)
+        table.exact_table = self
+
+    def check_can_attach(self) -> None:
+        """Raises unless exact mode can work on this table."""
+        if self._table.constraint is not None:
+            raise ValueError(
+                f"{self._table.path} has a constraint, which dense Adam applies to every row on every "
+                'step. Remove it, or use sparse_mode="lazy".'
+            )
+        if any(graph in self._whole_readers for graph in _internals.enclosing_graphs()):
+            raise ValueError(
+                f"This function reads {self._table.path} other than through its layer, as a tied "
+                "output head or a regularizer does, and such a read cannot catch rows up. Call the "
+                'layer, or use sparse_mode="lazy", which on a dense gradient is dense Adam.'
+            )
+
+    def attach(self, owner: Any, m: keras.Variable, v: keras.Variable, settings: Settings) -> None:
+        """Makes the slots `m` and `v` of `owner` the moments that lookups read."""
+        rows = self._table.shape[0]
+        # Each step shifts the history and sweeps rows / gaps rows. This keeps both small.
+        fitted = basis(*map(float, settings[:2]), max(32, int(4 * math.sqrt(rows))))
+        self._weights = np.pad(fitted.weights, [(0, 0), (3, 0)])  # Lined up with the history.
+        history = np.zeros([len(self._weights) + 1, self._weights.shape[1]])
+        history[0, :3] = 1
+        with tf.init_scope():
+            self.catch_up()
+            for i, (slot, shared) in enumerate([(m, self._m), (v, self._v)]):
+                spare, previous = _internals.stored(slot), _replicas.read(shared)
+                _assign(shared, _replicas.read(spare))
+                _internals.replace_stored(slot, shared)
+                DeferredVariable.adopt(slot, self.catch_up)
+                if self._slots:  # The optimizer before this one keeps its moments.
+                    _assign(spare, previous)
+                    _internals.replace_stored(self._slots[i], spare)
+            _assign(self._row_step, tf.zeros([rows], tf.float64))
+            _assign(self._step, 0.0)
+            _assign(self._epsilon, settings[2])
+            _assign(self._ratios, fitted.ratios)
+            _assign(self._history, history)
+        self._owner, self._settings, self._slots = weakref.ref(owner), settings, (m, v)
+
+    def check_owner(self, optimizer: Any, settings: Settings) -> None:
+        """Raises unless `optimizer` is the one that was attached last, and is unchanged."""
+        if self._owner() is not optimizer:
+            raise ValueError(
+                f"Another exact optimizer has been built for {self._table.path} since this one. A "
+                "table can have only one; make a new optimizer."
+            )
+        if settings != self._settings:
+            raise ValueError("In exact mode the betas and epsilon cannot change after the first step.")
+
+    def lookup(self, ids: tf.Tensor) -> tf.Tensor:
+        """The rows at a vector of `ids` as they are now. Nothing is written."""
+        replica = _internals.replica_id() or 0
+        _internals.variable_accessed(_replicas.local(self._table))
+        views = self._views(replica, ids)
+        table = views[0]
+        if not _internals.in_xla():
+            return _library.load().resource_slice_read_adam_catch_up(**self._op_inputs(views, replica))
+
+        def compute(parent: tf.Tensor) -> tf.Tensor:
+            rows = self._caught_up(_xla.gather(parent, table.region), views, replica)[0]
+            return _xla.barrier([tf.cast(rows, table.dtype)])[0]
+
+        return _gradients.with_read_gradient(table.read_parent(), table.region, compute)
+
+    def catch_up(self) -> None:
+        """Brings every row up to date."""
+        if self._settings is None:
+            self._whole_readers.update(_internals.enclosing_graphs())
+            return
+        for replica in _replicas.each(self._table):
+            self._advance(self._views(replica), replica)
+
+    def begin_step(self, rows: Rows) -> None:
+        """Brings `rows` up to date, and counts them as having taken the step that follows."""
+        replica = _internals.replica_id() or 0
+        views = self._views(replica, rows.ids, padded=rows.padded)
+        self._advance(views, replica)
+        views[3].write(tf.fill(tf.shape(rows.ids), _replicas.read(self._step) + 1), settled=True)
+
+    def end_step(self, step_size: tf.Tensor, kept: tf.Tensor) -> None:
+        """Records a step that multiplied weights by `kept` and then moved them by `step_size`."""
+        assert self._settings is not None
+        gaps, terms = len(self._weights), self._weights.shape[1] - 3
+        history = tf.reshape(_replicas.read(self._history), [gaps + 1, 3 + terms])
+        is_weight = np.array([1.0, 0, 0] + [1] * terms)
+        factors = kept * is_weight + np.array([0, *self._settings[:2]] + [0] * terms)
+        older = history[:-1] * factors + step_size * self._weights
+        _replicas.local(self._history).assign(tf.concat([history[:1], older], 0))
+        step = _replicas.read(self._step) + 1
+        _replicas.local(self._step).assign(step)
+
+        # No row may fall further behind than the history reaches, so each step sweeps a few.
+        rows, replica = self._table.shape[0], _internals.replica_id() or 0
+        count = -(-rows // gaps)
+        ids = (tf.cast(step, tf.int64) * count + tf.range(count, dtype=tf.int64)) % rows
+        self._advance(self._views(replica, ids), replica)
+
+    def _views(self, replica: int, ids: tf.Tensor | None = None, padded: bool = False) -> list[View]:
+        shape = tuple(self._table.shape)
+        views = [_replicas.view(v, replica, shape) for v in (self._table, self._m, self._v)]
+        views.append(_replicas.view(self._row_step, replica, shape[:1]))
+        return views if ids is None else [view.take(ids, padded=padded) for view in views]
+
+    def _op_inputs(self, views: list[View], replica: int) -> dict[str, Any]:
+        names = ("var", "m", "v", "row_step", "begin", "end", "strides", "indices")
+        inputs = dict(zip(names, [*(v.handle for v in views), *views[0].region_inputs()], strict=True))
+        for name in ("step", "epsilon", "history", "ratios"):
+            inputs[name] = _replicas.read(getattr(self, f"_{name}"), replica)
+        return {**inputs, "dtype": views[0].dtype, **views[0].region.attrs}
+
+    def _advance(self, views: list[View], replica: int) -> None:
+        if not _internals.in_xla():
+            _library.load().resource_slice_adam_catch_up(**self._op_inputs(views, replica))
+            return
+        values = self._caught_up(views[0].read(), views, replica)
+        steps = tf.fill(tf.shape(values[0])[:1], _replicas.read(self._step, replica))
+        write_all(views, [*values, steps])
+
+    def _caught_up(self, rows: tf.Tensor, views: list[View], replica: int) -> Any:
+        """The lowering of the catch-up. With stubs, gathers clamp to their one row of zeros."""
+        history, ratios, epsilon, step = (
+            _replicas.read(v, replica) for v in (self._history, self._ratios, self._epsilon, self._step)
+        )
+        m, v, row_step = (view.read() for view in views[1:])
+        unchanged = tf.cast(tf.range(tf.shape(history)[1]) < 3, tf.float64)[None]
+        history = tf.concat([unchanged, history[1:]], 0)
+        lines = tf.gather(history, tf.cast(step - row_step, tf.int64))
+        return _rules.adam_catch_up(widen(rows), m, v, lines, ratios, epsilon)
+
+
+def _assign(variable: tf.Variable, value: Any) -> None:
+    for replica in _replicas.each(variable):
+        _replicas.local(variable, replica).assign(value)

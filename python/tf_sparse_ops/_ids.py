@@ -1,0 +1,162 @@
+"""Work on ids that are known only at run time. Shapes stay static, as XLA needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_ops import _internals, _keys, _library
+from tf_sparse_ops._region import GATHERED, Region, move_axis, reshape, sizes_of
+
+
+def as_ids(ids: Any, name: str = "indices") -> tf.Tensor:
+    """`ids` as an int32 or int64 tensor."""
+    ids = tf.convert_to_tensor(ids, dtype_hint=None if hasattr(ids, "dtype") else tf.int64)
+    if not ids.dtype.is_integer:
+        raise TypeError(f"{name} must be integers, but has dtype {ids.dtype.name}.")
+    return ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int64)
+
+
+def from_end(ids: tf.Tensor, size: int) -> tf.Tensor:
+    """Makes negative ids count from the end. Those out of range keep their value, for the error."""
+    if size >= 2**31:
+        ids = tf.cast(ids, tf.int64)
+    return tf.where((ids < 0) & (ids >= -size), ids + size, ids)
+
+
+def checked(ids: tf.Tensor, size: int) -> tf.Tensor:
+    """`ids`, after an error for one out of range wherever the ops would raise it."""
+    return ids if _internals.in_xla() else _library.load().check_slice_indices(ids, limit=size)
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
+def first_positions(ids: tf.Tensor) -> tf.Tensor:
+    """For each entry of a vector, the position of the first entry that equals it."""
+    count = tf.size(ids)
+    if _internals.in_xla() or _has_gpu():  # The size of tf.unique's output would have to be awaited.
+        ordered, order = tf.math.top_k(ids, count)
+        changes = tf.cast(ordered != tf.concat([ordered[:1], ordered[:-1]], 0), tf.int32)
+        groups = tf.scatter_nd(order[:, None], tf.cumsum(changes), [count])
+    else:
+        groups = tf.unique(ids).idx
+    return tf.gather(tf.math.unsorted_segment_min(tf.range(count), groups, count), groups)
+
+
+def is_first(ids: tf.Tensor) -> tf.Tensor:
+    """Which entries of a vector are the first of their value."""
+    return first_positions(ids) == tf.range(tf.size(ids))
+
+
+def locate(listed: Any, wanted: Any) -> tf.Tensor:
+    """The first position of each of `wanted` in `listed`, a range or a vector; else -1."""
+    wanted = tf.cast(wanted, tf.int64)
+    if isinstance(listed, range):
+        step = listed.step if len(listed) > 1 else 1
+        places = (wanted - listed.start) // step
+        found = (places * step + listed.start == wanted) & (places >= 0) & (places < len(listed))
+        return tf.where(found, places, -1)
+    count = tf.size(listed)
+    places = first_positions(tf.concat([tf.cast(listed, tf.int64), wanted], 0))[count:]
+    return tf.where(places < count, places, -1)
+
+
+def along(vector: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
+    """`vector`, shaped to broadcast along `axis`."""
+    return reshape(vector, [1] * axis + sizes_of(vector) + [1] * (rank - axis - 1))
+
+
+def segment_sum(values: tf.Tensor, ids: tf.Tensor, count: Any, axis: int) -> tf.Tensor:
+    """Sums `values` along `axis` into `count` places, dropping ids that are out of range."""
+    if _internals.in_xla():
+        sums = tf.math.unsorted_segment_sum(move_axis(values, axis, 0), ids, count)
+        return move_axis(sums, 0, axis)
+    shape = sizes_of(values)
+    shape[axis] = count
+    whole = tf.constant([], tf.int64)
+    return _library.load().tensor_slice_scatter(
+        values, shape, whole, whole, whole, ids, index_axes=[axis], bad_indices_policy="IGNORE"
+    )
+
+
+def sum_repeats(values: tf.Tensor, ids: tf.Tensor, axis: int, *, to_all: bool) -> tf.Tensor:
+    """Gives the sum for each id to its first position, and zeros or, if `to_all`, that to the rest."""
+    firsts = first_positions(ids)
+    sums = segment_sum(values, firsts, sizes_of(values)[axis], axis)
+    return tf.gather(sums, firsts, axis=axis) if to_all else sums
+
+
+def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False) -> Region:
+    """The part of a static `region` that `tf.gather(..., ids, axis=axis)` would give."""
+    if ids.shape.rank is None or ids.shape.as_list().count(None) > 1:
+        raise ValueError(
+            f"indices has shape {ids.shape}, but its rank and all but one of its sizes must be "
+            "known. Flatten it with tf.reshape(indices, [-1])."
+        )
+    size, parent_axis = region.shape[axis], region.axes[axis]
+    shape = (*region.shape[:axis], *ids.shape, *region.shape[axis + 1 :])
+    ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
+
+    def mapped(to_points: Any) -> tf.Tensor:
+        wide = tf.cast(ids if padded else checked(ids, size), tf.int64)
+        inside = (wide >= 0) & (wide < size)
+        return to_points(tf.where(inside, wide, 0), inside)
+
+    if region.indices is None and parent_axis >= 0:
+        taken, ranges = region.ranges[parent_axis], list(region.ranges)
+        ranges[parent_axis] = range(region.parent_shape[parent_axis])
+        step = taken.step if size > 1 else 1
+        points = ids
+        if taken != ranges[parent_axis]:
+            points = mapped(lambda i, inside: tf.where(inside, taken.start + step * i, -1))
+        region = dataclasses.replace(
+            region, ranges=tuple(ranges), index_axes=(parent_axis,), position=parent_axis
+        )
+    else:
+        places = [axis, *(i for i, kind in enumerate(region.axes) if kind == GATHERED)]
+        block = range(min(places), max(places) + 1)
+        region = _keys.gather_axes(region, block if region.index_axes else range(len(region.shape)))
+        block = range(region.axes.index(GATHERED), len(region.axes) - region.axes[::-1].index(GATHERED))
+        count, within = len(region.index_axes), axis - block.start
+        if region.is_empty:
+            return dataclasses.replace(region, shape=shape, axes=(GATHERED,) * len(shape))
+        table = region.indices.reshape(*region.shape[block.start : block.stop], count)
+        points = mapped(
+            lambda i, inside: tf.where(
+                along(inside, within, table.ndim), tf.gather(table, i, axis=within), -1
+            )
+        )
+        points = tf.reshape(points, [-1] if count == 1 else [-1, count])
+    return dataclasses.replace(
+        region, shape=shape, axes=(GATHERED,) * len(shape), indices=points, may_repeat=True,
+        padded=padded,
+    )
+
+
+def points(region: Region, places: tf.Tensor) -> Region:
+    """The elements of `region` at the flat positions `places`, which must be in range."""
+    columns: dict[int, tf.Tensor] = {}
+    for axis, size in zip(region.op_axes[::-1], region.op_shape()[::-1], strict=True):
+        divisor = tf.maximum(tf.cast(size, tf.int64), 1)
+        places, index = places // divisor, places % divisor
+        if axis is None:
+            ids = tf.gather(tf.cast(region.indices, tf.int64), index)
+            ids = [ids] if len(region.index_axes) == 1 else tf.unstack(ids, axis=1)
+            columns.update(zip(region.index_axes, ids, strict=True))
+        else:
+            taken = region.ranges[axis]
+            columns[axis] = taken.start + (taken.step if size > 1 else 1) * index
+    axes = tuple(range(len(region.ranges)))
+    indices = tf.zeros([tf.size(places), 0], tf.int64)
+    if axes and not region.is_empty:
+        indices = columns[0] if len(axes) == 1 else tf.stack([columns[a] for a in axes], axis=1)
+    return dataclasses.replace(
+        Region.whole(region.parent_shape), shape=(places.shape[0],), axes=(GATHERED,),
+        index_axes=() if region.is_empty else axes, indices=indices, may_repeat=True,
+    )

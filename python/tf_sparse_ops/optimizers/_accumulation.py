@@ -1,0 +1,92 @@
+"""Gradient accumulation that visits only the rows which were touched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops import _ids, _internals, _replicas
+from tf_sparse_ops._apply import Gradient, Rows
+from tf_sparse_ops._ops import widen
+
+
+class Accumulator:
+    """Sums gradients in `total`, and lists the touched rows. All of its state is saved."""
+
+    def __init__(self, total: keras.Variable, axis: int, add_variable: Callable[..., Any]) -> None:
+        self._total, self._axis = total, axis
+        self._size = total.shape[axis] if total.shape else 0
+        with _replicas.beside(total):
+            # The list is float64, which holds any id exactly, so that the slice ops can work on it.
+            self._ids = add_variable([self._size], dtype="float64", name=f"{total.name}_ids")
+            self._listed = add_variable([self._size], dtype="float32", name=f"{total.name}_listed")
+            self._count = add_variable([], dtype="int64", name=f"{total.name}_count")
+
+    def add(self, gradient: Gradient) -> None:
+        """Adds one step's gradient."""
+        total, ids, listed = map(_replicas.view, (self._total, self._ids, self._listed))
+        count = _replicas.local(self._count)
+        if not isinstance(gradient, Rows):
+            total.write(widen(gradient), "add")
+            ids.write(tf.range(self._size, dtype=tf.float64))
+            listed.write(tf.ones([self._size]))
+            count.assign(self._size)
+            return
+        gradient.within(total).write(widen(gradient.values), "add")
+        listed = listed.take(gradient.ids)
+        new = _ids.is_first(gradient.ids) & (listed.read() == 0) & (listed.region.keys() >= 0)
+        places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
+        ids.take(tf.where(new, places, -1), padded=True).write(gradient.ids, settled=True)
+        listed.write(tf.ones_like(new, tf.float32), settled=True)
+        count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))
+
+    def fold(
+        self, like: Gradient, steps: int, visit: Callable[[Gradient], Any], *, clear: bool
+    ) -> tf.Tensor:
+        """Calls `visit` on parts of the mean gradient that share no row, and sums what it returns.
+
+        `like` is this step's gradient. XLA needs a fixed size, so there a part is as large as `steps`
+        of those, and a loop takes care of any more.
+        """
+        total, count = _replicas.view(self._total), _replicas.read(self._count)
+
+        def part(start: Any, size: Any, result: tf.Tensor) -> tf.Tensor:
+            places = start + tf.range(size, dtype=tf.int64)
+            ids = _replicas.view(self._ids).take(places, padded=True).read()
+            ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
+            rows = total.take(ids, self._axis, padded=True)
+            values = rows.read()
+            result += visit(Rows(values / steps, ids, self._axis, padded=True))
+            if clear:
+                rows.write(tf.zeros_like(values), settled=True)
+                listed = _replicas.view(self._listed).take(ids, padded=True)
+                listed.write(tf.zeros_like(ids, tf.float32), settled=True)
+            return result
+
+        result = tf.zeros((), tf.float64)
+        if not isinstance(like, Rows):
+            result += visit(total.read() / steps)
+            if clear:
+                self.clear()
+            return result
+        if _internals.in_xla():
+            size = tf.maximum(tf.size(like.ids, tf.int64) * steps, 1)
+            # The size is passed by closure, since a loop variable is no constant to XLA.
+            _, result = tf.while_loop(
+                lambda start, _: start < count,
+                lambda start, result: (start + size, part(start, size, result)),
+                (tf.zeros((), tf.int64), result),
+            )
+        else:
+            result = part(0, count, result)
+        if clear:
+            _replicas.local(self._count).assign(0)
+        return result
+
+    def clear(self) -> None:
+        """Forgets everything that was added."""
+        for variable in map(_replicas.local, (self._total, self._listed, self._count)):
+            variable.assign(tf.zeros(variable.shape, variable.dtype))

@@ -1,0 +1,9 @@
+"""The ops themselves, called by keyword as those of `tf.raw_ops` are. See docs/ops.md."""
+
+from __future__ import annotations
+
+from tf_sparse_ops import _internals, _library
+
+__all__ = [name for name in dir(_library.load()) if _internals.op_def_registry.get(name)]
+
+globals().update({name: getattr(_library.load(), name) for name in __all__})
