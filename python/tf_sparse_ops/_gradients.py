@@ -18,7 +18,7 @@ import tensorflow as tf
 from tf_sparse_ops import _ids, _internals, _library, _xla
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._ops import View, widen
-from tf_sparse_ops._region import GATHERED, Region, ranges_from_bounds, reshape, sizes_of
+from tf_sparse_ops._region import GATHERED, Region, as_shape, ranges_from_bounds, reshape, sizes_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +64,17 @@ def _densify(piece: Piece) -> tf.Tensor:
     return scatter(piece.values)
 
 
+def _dense_shape(region: Region) -> tf.Tensor:
+    """int32 where that fits, as for stock gradients: the branches of a `tf.cond` must agree."""
+    return tf.constant(region.parent_shape, tf.int32 if max(region.parent_shape) < 2**31 else tf.int64)
+
+
 class _Deferred(tf.IndexedSlices):
     """An eager gradient with every row, which is computed only if someone looks at it."""
 
     def __init__(self, piece: Piece) -> None:
         self.piece = piece
-        self._dense_shape = tf.constant(piece.region.parent_shape, tf.int64)
+        self._dense_shape = _dense_shape(piece.region)
 
     @functools.cached_property
     def _values(self) -> tf.Tensor:
@@ -98,7 +103,7 @@ def _spread(piece: Piece) -> Any:
         gradient = tf.IndexedSlices(
             region.to_box(piece.values),
             _as_vector(region.coordinates(0)),
-            tf.constant(region.parent_shape, tf.int64),
+            _dense_shape(region),
         )
     elif tf.executing_eagerly() and region.parent_shape and not _internals.could_possibly_record():
         return _Deferred(piece)  # Under an outer tape, the work must happen while that records.
@@ -232,7 +237,7 @@ def cut(gradient: Any, region: Region) -> tf.Tensor:
     terms = [term for term in terms if term is not None]
     if not terms:
         dtype = (parts[0].values if isinstance(parts[0], Piece) else parts[0]).dtype
-        return reshape(tf.zeros(tf.cast(region.op_shape(), tf.int64), dtype), region.shape)
+        return reshape(tf.zeros(as_shape(region.op_shape()), dtype), region.shape)
     return terms[0] if len(terms) == 1 else tf.add_n(terms)
 
 

@@ -45,7 +45,8 @@ def _fit(beta1: float, beta2: float, gaps: int) -> Basis | None:
         if norms.max() > 0:
             direction = residual[chosen[-1]] / norms.max()
             residual = residual - np.outer(residual @ direction, direction)
-        if count % _TERMS_PER_PASS:
+        # The fit below is slow, and cannot succeed while much is left.
+        if count % _TERMS_PER_PASS or np.abs(residual).max() > 1e3 * _TOLERANCE * np.abs(steps).max():
             continue
         terms = shapes[chosen]
         scale = np.linalg.norm(terms * weight, axis=1, keepdims=True) + np.finfo(float).tiny

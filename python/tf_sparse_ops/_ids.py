@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_ops import _internals, _keys, _library
-from tf_sparse_ops._region import GATHERED, Region, move_axis, reshape, sizes_of
+from tf_sparse_ops._region import GATHERED, Region, as_shape, move_axis, reshape, sizes_of
 
 
 def as_ids(ids: Any, name: str = "indices") -> tf.Tensor:
@@ -42,8 +43,8 @@ def first_positions(ids: tf.Tensor) -> tf.Tensor:
     count = tf.size(ids)
     if _internals.in_xla() or _has_gpu():  # The size of tf.unique's output would have to be awaited.
         ordered, order = tf.math.top_k(ids, count)
-        changes = tf.cast(ordered != tf.concat([ordered[:1], ordered[:-1]], 0), tf.int32)
-        groups = tf.scatter_nd(order[:, None], tf.cumsum(changes), [count])
+        changes = tf.cast(tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0)), tf.int32)
+        groups = tf.math.unsorted_segment_sum(tf.cumsum(changes), order, count)
     else:
         groups = tf.unique(ids).idx
     return tf.gather(tf.math.unsorted_segment_min(tf.range(count), groups, count), groups)
@@ -51,7 +52,7 @@ def first_positions(ids: tf.Tensor) -> tf.Tensor:
 
 def is_first(ids: tf.Tensor) -> tf.Tensor:
     """Which entries of a vector are the first of their value."""
-    return first_positions(ids) == tf.range(tf.size(ids))
+    return tf.equal(first_positions(ids), tf.range(tf.size(ids)))
 
 
 def locate(listed: Any, wanted: Any) -> tf.Tensor:
@@ -60,7 +61,7 @@ def locate(listed: Any, wanted: Any) -> tf.Tensor:
     if isinstance(listed, range):
         step = listed.step if len(listed) > 1 else 1
         places = (wanted - listed.start) // step
-        found = (places * step + listed.start == wanted) & (places >= 0) & (places < len(listed))
+        found = tf.equal(places * step + listed.start, wanted) & (places >= 0) & (places < len(listed))
         return tf.where(found, places, -1)
     count = tf.size(listed)
     places = first_positions(tf.concat([tf.cast(listed, tf.int64), wanted], 0))[count:]
@@ -102,6 +103,9 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
     size, parent_axis = region.shape[axis], region.axes[axis]
     shape = (*region.shape[:axis], *ids.shape, *region.shape[axis + 1 :])
     ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
+    if _internals.in_xla() and ids.shape[0] is None:
+        # For tf.unique of a constant, XLA would mix the true size with the size that it pads to.
+        (ids,) = _internals.gen_xla_ops.xla_optimization_barrier([ids])
 
     def mapped(to_points: Any) -> tf.Tensor:
         wide = tf.cast(ids if padded else checked(ids, size), tf.int64)
@@ -132,7 +136,8 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
                 along(inside, within, table.ndim), tf.gather(table, i, axis=within), -1
             )
         )
-        points = tf.reshape(points, [-1] if count == 1 else [-1, count])
+        total = -1 if count else math.prod(sizes_of(points)[:-1])
+        points = tf.reshape(points, as_shape([total] if count == 1 else [total, count]))
     return dataclasses.replace(
         region, shape=shape, axes=(GATHERED,) * len(shape), indices=points, may_repeat=True,
         padded=padded,

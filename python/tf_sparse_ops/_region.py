@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops import _internals
+
 # What an axis of a region is, where it is not a strided axis of the parent.
 NEW_AXIS = -1
 GATHERED = -2
@@ -19,15 +21,22 @@ GATHERED = -2
 Shape = tuple[Any, ...]  # Integers, and None for a size that is known only at run time.
 
 
-def flat_shape(shape: Sequence[Any]) -> list[Any]:
-    """`shape` as an argument of `tf.reshape`."""
-    return [-1 if size is None else size for size in shape]
+def _size_type() -> tf.DType:
+    # XLA tracks a size that varies at run time, such as that of tf.unique, only as an int32.
+    return tf.int32 if _internals.in_xla() else tf.int64
+
+
+def as_shape(sizes: Sequence[Any]) -> tf.Tensor:
+    """`sizes` as the shape argument of an op. None becomes -1."""
+    dtype = _size_type()
+    sizes = [tf.cast(s, dtype) if tf.is_tensor(s) else -1 if s is None else s for s in sizes]
+    return tf.convert_to_tensor(sizes, dtype)
 
 
 def sizes_of(tensor: tf.Tensor) -> list[Any]:
-    """The sizes of `tensor`: integers where they are known, and otherwise int64 tensors."""
+    """The sizes of `tensor`: integers where they are known, and otherwise tensors."""
     return [
-        tf.shape(tensor, tf.int64)[axis] if size is None else size
+        tf.shape(tensor, _size_type())[axis] if size is None else size
         for axis, size in enumerate(tensor.shape)
     ]
 
@@ -37,7 +46,7 @@ def reshape(tensor: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
     sizes = [None if tf.is_tensor(size) else size for size in shape]
     if tensor.shape.rank is not None and tensor.shape.as_list() == sizes:
         return tensor
-    return tf.reshape(tensor, tf.convert_to_tensor(flat_shape(shape), tf.int64))
+    return tf.reshape(tensor, as_shape(shape))
 
 
 def move_axis(tensor: tf.Tensor, source: int, destination: int) -> tf.Tensor:

@@ -171,7 +171,7 @@ def adam_catch_up(var: T, m: T, v: T, history: T, ratios: T, epsilon: T) -> Valu
     decay, history = _like(var, 1 - history[:, :1]), _like(var, history)
     roots = tf.sqrt(v)[:, None, :] * _like(var, ratios)[:, None] + _like(var, epsilon)
     moved = m * tf.reduce_sum(history[:, 3:, None] / roots, axis=1)
-    var -= var * decay + tf.where(m == 0, m, moved)
+    var -= var * decay + tf.where(tf.equal(m, 0), m, moved)
     return var, m * history[:, 1:2], v * history[:, 2:3]
 
 

@@ -42,9 +42,9 @@ class _Windows:
                 starts.append(_ids.along(column, listed.index(axis), len(listed)))
             else:
                 starts.append(tf.constant(taken.start, tf.int64))
-        sizes = region.op_shape()
-        shape = tf.convert_to_tensor([sizes[dims.index(axis)] for axis in listed], tf.int64)
-        self.starts = tf.stack([tf.broadcast_to(start, shape) for start in starts], axis=-1)
+        # tf.broadcast_to would fail where the number of ids varies at run time.
+        zeros = functools.reduce(tf.add, map(tf.zeros_like, starts))
+        self.starts = tf.stack([start + zeros for start in starts], axis=-1)
 
     def orient(self, values: tf.Tensor) -> tf.Tensor:
         """Turns the axes with a negative step around."""
@@ -77,7 +77,7 @@ def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
 @functools.cache
 def _second(dtype: tf.DType) -> Any:
     spec = tf.TensorSpec([], dtype)
-    return tf.function(lambda _, new: new, autograph=False).get_concrete_function(spec, spec)
+    return tf.function(lambda old, new: new, autograph=False).get_concrete_function(spec, spec)
 
 
 def scatter(tensor: tf.Tensor, region: Region, values: tf.Tensor) -> tf.Tensor:

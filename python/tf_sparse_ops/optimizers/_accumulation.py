@@ -37,7 +37,7 @@ class Accumulator:
             return
         gradient.within(total).write(widen(gradient.values), "add")
         listed = listed.take(gradient.ids)
-        new = _ids.is_first(gradient.ids) & (listed.read() == 0) & (listed.region.keys() >= 0)
+        new = _ids.is_first(gradient.ids) & tf.equal(listed.read(), 0) & (listed.region.keys() >= 0)
         places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
         ids.take(tf.where(new, places, -1), padded=True).write(gradient.ids, settled=True)
         listed.write(tf.ones_like(new, tf.float32), settled=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -18,6 +18,8 @@ _USE_LAZY = 'or use sparse_mode="lazy".'
 
 
 class _FusedAdam(FusedOptimizer):
+    _own_arguments: ClassVar[dict[str, Any]] = {"sparse_mode": "lazy"}
+
     def __init__(self, *args: Any, sparse_mode: str = "lazy", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if sparse_mode not in ("lazy", "exact"):

@@ -71,7 +71,8 @@ class Average:
             kept = _ids.along(kept, self._axis, weights.shape.rank)
         new = tf.cast(kept, old.dtype) * old + tf.cast(1 - kept, old.dtype) * weights
         # Rows that never moved must keep their bits when the average is written back.
-        new = tf.where(kept == 1, old, tf.where((kept == 0) | (old == weights), weights, new))
+        new = tf.where(tf.equal(kept, 0) | tf.equal(old, weights), weights, new)
+        new = tf.where(tf.equal(kept, 1), old, new)
         write_all([average, row_steps], [new, tf.fill(tf.shape(since), now)])
 
     def overwrite_variable(self) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -61,6 +62,21 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     Keras's own step cannot be reused: its weight decay, clipping, accumulation, averaging and
     constraints all work on whole variables, and it squares repeated ids before it sums them.
     """
+
+    _own_arguments: ClassVar[dict[str, Any]] = {}  # Keywords beyond Keras's, with their defaults.
+
+    def __init_subclass__(cls) -> None:
+        """Shows the stock class's arguments to `help` and `inspect`."""
+        super().__init_subclass__()
+        cls.__signature__ = None
+        stock = next(base for base in cls.__mro__ if not issubclass(base, FusedOptimizer))
+        if cls.__module__.startswith(__package__):
+            *named, keywords = inspect.signature(stock).parameters.values()
+            own = [
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+                for name, default in cls._own_arguments.items()
+            ]
+            cls.__signature__ = inspect.Signature([*named, *own, keywords])
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -218,15 +234,15 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             for one, gradient in zip(trained, gradients, strict=True):
                 one.accumulator.add(gradient)  # type: ignore[union-attr]
             update = functools.partial(self._update_accumulated, trained, gradients, iterations)
-            tf.cond((calls + 1) % steps == 0, update, lambda: None)
+            tf.cond(tf.equal((calls + 1) % steps, 0), update, lambda: None)
 
         if self._book.clock is not None:
-            self._book.clock.tick(iterations == 0)
+            self._book.clock.tick(tf.equal(iterations, 0))
             for one, gradient in zip(trained, gradients, strict=True):
                 if one.average is not None and not isinstance(gradient, Rows):
                     one.average.catch_up()
             if self.ema_overwrite_frequency:
-                due = (iterations + 1) % self.ema_overwrite_frequency == 0
+                due = tf.equal((iterations + 1) % self.ema_overwrite_frequency, 0)
                 tf.cond(due, self._overwrite_with_averages, lambda: None)
 
     def _begin_update(self, trained: list[Trained], iterations: tf.Tensor) -> tuple[Rule, list[Any]]:

@@ -1,0 +1,183 @@
+"""Stock tapes and tf.gradients give slice-shaped gradients, at the cost of the slice."""
+
+import numpy as np
+import pytest
+import support
+import tensorflow as tf
+from support import KEYS, SHAPE, assert_close, dense, random
+
+import tf_sparse_ops as tso
+
+LOSSES = {
+    "slice": lambda part, parent: tf.reduce_sum(tf.sin(part) * part),
+    "parent": lambda part, parent: tf.reduce_sum(tf.sin(parent) ** 2),
+    "gather": lambda part, parent: tf.reduce_sum(tf.gather(parent, [4, 2, 4, 5]) ** 3),
+    "all": lambda *args: sum(LOSSES[name](*args) for name in ("slice", "parent", "gather")),
+}
+
+
+def numerical(function, view, step=1e-5):
+    """The derivative of `function()` in a random direction, and that direction."""
+    start, direction = view.numpy(), random(view.shape, 3, np.float64)
+    values = []
+    for sign in (1, -1):
+        view.assign(start + sign * step * direction)
+        values.append(dense(function()))
+    view.assign(start)
+    return (values[0] - values[1]) / (2 * step), direction
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("key", ["rows", "reversed", "column_set", "coordinates"])
+def test_first_and_second_order_match_finite_differences(device, run, key, loss):
+    parent = tf.Variable(random(SHAPE, dtype=np.float64))
+    view = tso.SliceVariable(parent, KEYS[key])
+    direction = random(view.shape, 3, np.float64)
+
+    @run
+    def derivatives():
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                value = LOSSES[loss](view, parent)
+            first = inner.gradient(value, view)
+            along = tf.reduce_sum(first * direction)
+        return value, first, outer.gradient(along, view)
+
+    _, first, second = derivatives()
+    assert first.shape == second.shape == view.shape
+    assert_close(np.sum(first * direction), numerical(lambda: derivatives()[0], view)[0], 1e-6)
+    assert_close(second, numerical(lambda: derivatives()[1], view)[0], 1e-6)
+
+
+def test_v1_gradients_of_an_outer_product():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        big = tf.Variable([9.0, -1.0, 9.0, 2.0])
+        s = tso.SliceVariable(big, np.s_[1::2])
+        c = tf.compat.v1.placeholder(tf.float32, [2])
+        loss = tf.reduce_sum(c * tf.reduce_sum(tf.tensordot(s, s, 0), axis=0))
+        (first,) = tf.gradients(loss, [s])
+        (second,) = tf.gradients(first[0], [s])
+        session.run(big.initializer)
+        assert [x.tolist() for x in session.run([first, second], {c: [1, 3]})] == [[6, 8], [2, 4]]
+
+
+@pytest.mark.parametrize("key", ["rows", "columns", "row_set"])
+def test_gradients_through_control_flow_and_functions(device, run, key):
+    before = random(SHAPE)
+    view = tso.SliceVariable(tf.Variable(before), KEYS[key])
+    inner = tf.function(lambda: tf.reduce_sum(view))
+
+    def step(flag):
+        with tf.GradientTape() as tape:
+            loss = tf.cond(flag, lambda: tf.reduce_sum(view * view), lambda: 0.0) + inner()
+            loss += tf.while_loop(
+                lambda i, _: i < 3, lambda i, x: (i + 1, x + tf.reduce_sum(view)), (0, 0.0), maximum_iterations=3
+            )[1]
+        return tape.gradient(loss, view)
+
+    assert_close(run(step)(tf.constant(True)), 2 * before[KEYS[key]] + 4)
+
+
+def test_unconnected_and_unwatched(device, run):
+    parent, frozen = tf.Variable(tf.ones([4, 3])), tf.Variable(tf.ones([4, 3]), trainable=False)
+    views = [tso.SliceVariable(v, np.s_[:, 1:]) for v in (parent, frozen)]
+
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.reduce_sum(views[1])
+        assert tape.gradient(loss, views) == [None, None]
+        with tf.GradientTape() as watching:
+            watching.watch(views[1])
+            watched = tf.reduce_sum(views[1])
+        zeros = tape.gradient(loss, views[0], unconnected_gradients="zero")
+        return zeros, watching.gradient(watched, views[1])
+
+    zeros, ones = run(step)()
+    assert_close(zeros, np.zeros((4, 2)))
+    assert_close(ones, np.ones((4, 2)))
+
+
+def test_a_dropped_slice_still_passes_its_gradient_on(device):
+    parent = tf.Variable(tf.ones([2, 3]))
+    with tf.GradientTape() as tape:
+        view = tso.SliceVariable(parent, np.s_[:, 1])
+        loss = tf.reduce_sum(view * 2)
+        view.read_value()
+        del view
+    assert dense(tape.gradient(loss, parent)).tolist() == [[0, 2, 0]] * 2
+
+
+def test_forward_mode_and_jacobians(device):
+    parent = tf.Variable(random((3, 4)))
+    view, tangent = tso.SliceVariable(parent, np.s_[:, ::2]), random((3, 4), 1)
+    with tf.autodiff.ForwardAccumulator(parent, tf.constant(tangent)) as forward:
+        value = view * view
+    assert_close(forward.jvp(value), 2 * view.numpy() * tangent[:, ::2])
+    with tf.GradientTape(persistent=True) as tape:
+        value = tf.reduce_sum(view * view, axis=1)
+    jacobian = tape.jacobian(value, view, experimental_use_pfor=False)
+    assert_close(jacobian, np.eye(3)[:, :, None] * 2 * view.numpy())
+
+
+@pytest.mark.parametrize("loss", ["slice", "parent", "gather"])
+def test_copies_of_a_moving_id_sum_to_its_gradient(device, run, loss):
+    parent = tf.Variable(random(SHAPE))
+    ids = [4, 1, 4, 4]
+
+    def step(ids):
+        view = tso.SliceVariable(parent, indices=ids)
+        with tf.GradientTape() as tape:
+            value = LOSSES[loss](view, parent)
+        return list(map(tf.convert_to_tensor, tape.gradient(value, [view, parent])))
+
+    of_view, of_parent = run(lambda source: step(source if tf.is_symbolic_tensor(source) else tf.Variable(source)))(tf.constant(ids, tf.int64))
+    assert_close(of_view, of_parent.numpy()[ids] * np.array([1, 1, 0, 0])[:, None, None], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [np.s_[:, 10:14]],
+        [np.s_[3:7]],
+        [np.s_[[9, 4]]],
+        [np.s_[:, [9, 4]], np.s_[:, 2:6], np.s_[5:7]],
+        [np.s_[[1, 2], [3, 4]], np.s_[:, 3]],
+    ],
+    ids=str,
+)
+def test_a_graph_step_holds_nothing_the_size_of_the_parent(keys):
+    parent = tf.Variable(tf.ones([300, 200]))
+    views, optimizer = [tso.SliceVariable(parent, key) for key in keys], tso.optimizers.AdamW(clipnorm=1.0)
+    optimizer.build(views)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(view * view) for view in views)
+        optimizer.apply(tape.gradient(loss, views), views)
+
+    assert support.largest_output(step) <= 2 * max(np.prod(view.shape) for view in views)
+
+
+def test_an_eager_step_never_spreads_a_column_gradient(monkeypatch):
+    view = tso.SliceVariable(tf.Variable(tf.ones([30, 20])), np.s_[:, 3:5])
+    monkeypatch.delattr(tso._gradients, "_densify")
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(view * view + view)
+    assert_close(tape.gradient(loss, view), np.full((30, 2), 3))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_raw_read_gradient_with_run_time_bounds(device, compiled):
+    parent = tf.Variable(random((5, 4)))
+
+    def step(begin):
+        with tf.GradientTape() as tape:
+            tape.watch(parent)
+            read = tso.raw_ops.ResourceSliceRead(
+                var=parent.handle, begin=begin, end=[5], strides=[1], indices=[1, 1], index_axes=[0], dtype=tf.float32
+            )
+        return tf.convert_to_tensor(tape.gradient(read, parent))
+
+    result = (tf.function(step) if compiled else step)(tf.constant([2], tf.int64))
+    assert result.numpy()[:, 0].tolist() == [0, 0, 0, 2, 0]
