@@ -71,7 +71,10 @@ def test_gradients_through_control_flow_and_functions(device, run, key):
         with tf.GradientTape() as tape:
             loss = tf.cond(flag, lambda: tf.reduce_sum(view * view), lambda: 0.0) + inner()
             loss += tf.while_loop(
-                lambda i, _: i < 3, lambda i, x: (i + 1, x + tf.reduce_sum(view)), (0, 0.0), maximum_iterations=3
+                lambda i, _: i < 3,
+                lambda i, x: (i + 1, x + tf.reduce_sum(view)),
+                (0, 0.0),
+                maximum_iterations=3,
             )[1]
         return tape.gradient(loss, view)
 
@@ -130,7 +133,9 @@ def test_copies_of_a_moving_id_sum_to_its_gradient(device, run, loss):
             value = LOSSES[loss](view, parent)
         return list(map(tf.convert_to_tensor, tape.gradient(value, [view, parent])))
 
-    of_view, of_parent = run(lambda source: step(source if tf.is_symbolic_tensor(source) else tf.Variable(source)))(tf.constant(ids, tf.int64))
+    of_view, of_parent = run(
+        lambda source: step(source if tf.is_symbolic_tensor(source) else tf.Variable(source))
+    )(tf.constant(ids, tf.int64))
     assert_close(of_view, of_parent.numpy()[ids] * np.array([1, 1, 0, 0])[:, None, None], 1e-4)
 
 
@@ -147,7 +152,10 @@ def test_copies_of_a_moving_id_sum_to_its_gradient(device, run, loss):
 )
 def test_a_graph_step_holds_nothing_the_size_of_the_parent(keys):
     parent = tf.Variable(tf.ones([300, 200]))
-    views, optimizer = [tso.SliceVariable(parent, key) for key in keys], tso.optimizers.AdamW(clipnorm=1.0)
+    views, optimizer = (
+        [tso.SliceVariable(parent, key) for key in keys],
+        tso.optimizers.AdamW(clipnorm=1.0),
+    )
     optimizer.build(views)
 
     @tf.function
@@ -175,7 +183,13 @@ def test_raw_read_gradient_with_run_time_bounds(device, compiled):
         with tf.GradientTape() as tape:
             tape.watch(parent)
             read = tso.raw_ops.ResourceSliceRead(
-                var=parent.handle, begin=begin, end=[5], strides=[1], indices=[1, 1], index_axes=[0], dtype=tf.float32
+                var=parent.handle,
+                begin=begin,
+                end=[5],
+                strides=[1],
+                indices=[1, 1],
+                index_axes=[0],
+                dtype=tf.float32,
             )
         return tf.convert_to_tensor(tape.gradient(read, parent))
 

@@ -98,7 +98,14 @@ def test_run_time_ids_into_any_slice(device, data):
 
 @pytest.mark.parametrize(
     "key",
-    [range(1, 4), [], np.array([3, 1], np.uint64), [True, False, True, False], [[0], [2]], np.int8(2)],
+    [
+        range(1, 4),
+        [],
+        np.array([3, 1], np.uint64),
+        [True, False, True, False],
+        [[0], [2]],
+        np.int8(2),
+    ],
     ids=str,
 )
 def test_kinds_of_index_array(key):
@@ -143,7 +150,9 @@ def test_bad_keys_are_refused_by_name(arguments, message):
 
 def test_basic_slices_of_a_huge_parent_make_no_array():
     with tf.Graph().as_default():  # The parent is never given memory.
-        parent = tf.compat.v1.get_variable("huge", [2**40, 2**10], initializer=tf.zeros_initializer())
+        parent = tf.compat.v1.get_variable(
+            "huge", [2**40, 2**10], initializer=tf.zeros_initializer()
+        )
         view = tso.SliceVariable(tso.SliceVariable(parent, np.s_[::-3, 5:]), np.s_[1::2, None, 7])
         assert view.shape == (len(range(2**40)[::-3][1::2]), 1)
         assert tso.SliceVariable(parent, [2**39, 3]).shape == (2, 2**10)

@@ -41,7 +41,9 @@ def test_drop_in_on_slices_whole_variables_and_rows(device, run, name, options):
     parent, whole, table = (tf.Variable(before) for _ in range(3))
     ours = [tso.SliceVariable(parent, key), whole, table]
     theirs = [tf.Variable(values) for values in (before[key], before, before[rows])]
-    optimizer, stock = (getattr(m, name)(0.1, **options) for m in (tso.optimizers, keras.optimizers))
+    optimizer, stock = (
+        getattr(m, name)(0.1, **options) for m in (tso.optimizers, keras.optimizers)
+    )
     step = run(lambda a, b, c: optimizer.apply([a, b, sparse([4, 1, 4], c)], ours))
     for i in range(3):
         a, b, c = random((3, 2), i), random((6, 5), i), random((3, 5), i)
@@ -75,7 +77,12 @@ def test_options_match_keras_on_the_densified_gradient(device, run, options):
     parents = [tf.Variable(before) for _ in range(4)]
     ids = tf.Variable([0, 0, 0], dtype=tf.int64)
     moving = tso.SliceVariable(parents[3], indices=ids, axis=1)
-    ours = [parents[0], tso.SliceVariable(parents[1], key), tso.SliceVariable(parents[2], key), moving]
+    ours = [
+        parents[0],
+        tso.SliceVariable(parents[1], key),
+        tso.SliceVariable(parents[2], key),
+        moving,
+    ]
     theirs = [tf.Variable(values) for values in (before, before[key], before[key], before)]
     optimizer, stock = tso.optimizers.Adagrad(**options), keras.optimizers.Adagrad(**options)
     for excluding, variables in ((optimizer, parents), (stock, theirs)):
@@ -87,13 +94,25 @@ def test_options_match_keras_on_the_densified_gradient(device, run, options):
 
     for i, count in enumerate([5, 5, 1, 5, 1, 5, 5]):  # A short batch may end an accumulation.
         rng = np.random.default_rng(i)
-        rows, a, b, c = rng.integers(0, 8, count), random((count, 4), i), random((4, 3), i), random((9, 3), i)
+        rows, a, b, c = (
+            rng.integers(0, 8, count),
+            random((count, 4), i),
+            random((4, 3), i),
+            random((9, 3), i),
+        )
         ids.assign(rng.integers(0, 3, 3))
         step(*map(tf.constant, (rows, a, b, c)))
-        grads = [sparse(rows, a, 9), b, sparse(rows % 4, a[:, 1:], 4), tf.transpose(sparse(ids, c.T, 4))]
+        grads = [
+            sparse(rows, a, 9),
+            b,
+            sparse(rows % 4, a[:, 1:], 4),
+            tf.transpose(sparse(ids, c.T, 4)),
+        ]
         stock.apply(list(map(tf.convert_to_tensor, grads)), theirs)
     if options.get("use_ema"):
-        for actual, expected in zip(*(o._model_variables_moving_average for o in (optimizer, stock)), strict=True):
+        for actual, expected in zip(
+            *(o._model_variables_moving_average for o in (optimizer, stock)), strict=True
+        ):
             assert_close(actual.numpy(), expected.numpy(), 1e-4)
     optimizer.finalize_variable_values(ours)
     stock.finalize_variable_values(theirs)
@@ -103,9 +122,16 @@ def test_options_match_keras_on_the_densified_gradient(device, run, options):
         assert_untouched_outside(parent, before, touched)
 
 
-@pytest.mark.parametrize("options", [*OPTIONS[:6], "constraint", "dynamic_scale"], ids=lambda o: o if isinstance(o, str) else "+".join(o))
+@pytest.mark.parametrize(
+    "options",
+    [*OPTIONS[:6], "constraint", "dynamic_scale"],
+    ids=lambda o: o if isinstance(o, str) else "+".join(o),
+)
 def test_a_sparse_step_holds_nothing_the_size_of_the_table(options):
-    table = tf.Variable(tf.ones([5000, 4]), constraint=keras.constraints.NonNeg() if options == "constraint" else None)
+    table = tf.Variable(
+        tf.ones([5000, 4]),
+        constraint=keras.constraints.NonNeg() if options == "constraint" else None,
+    )
     optimizer = tso.optimizers.AdamW(**(options if isinstance(options, dict) else {}))
     if options == "dynamic_scale":
         optimizer = tso.optimizers.LossScaleOptimizer(optimizer)
@@ -131,12 +157,16 @@ def test_two_entries_of_a_matrix(device, run):
 @pytest.mark.parametrize(("gradient", "expected"), [(0.0, 0.95), (np.nan, np.nan)])
 def test_weight_decay_and_nan_leave_other_rows_untouched(device, module, gradient, expected):
     parent = tf.Variable(tf.ones([4, 2]))
-    module.AdamW(0.1, weight_decay=0.5).apply([tf.fill([2], gradient)], [tso.SliceVariable(parent, 3)])
+    module.AdamW(0.1, weight_decay=0.5).apply(
+        [tf.fill([2], gradient)], [tso.SliceVariable(parent, 3)]
+    )
     np.testing.assert_allclose(parent[3], [expected] * 2, rtol=1e-6)
     assert_same_bits(parent[:3], np.ones((3, 2), np.float32))
 
 
-@pytest.mark.parametrize(("name", "expected"), [("Adam", 0.7), ("Adagrad", 0.7720), ("RMSprop", 0.2623)])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("Adam", 0.7), ("Adagrad", 0.7720), ("RMSprop", 0.2623)]
+)
 def test_repeated_ids_are_summed_before_squaring(device, run, name, expected):
     table, optimizer = tf.Variable(tf.ones([3, 1])), getattr(tso.optimizers, name)(0.1)
     step = run(lambda: optimizer.apply([sparse([1, 1], [[1.0], [3.0]])], [table]))
@@ -150,17 +180,25 @@ def test_sparse_adagrad_known_values(device, dtype):
     tables = [tf.Variable(values, dtype=dtype) for values in ([[1], [2]], [[3], [4]])]
     optimizer = tso.optimizers.Adagrad(3.0, initial_accumulator_value=0.1)
     for _ in range(3):
-        optimizer.apply([sparse([i], tf.constant([[g]], dtype)) for i, g in enumerate([0.1, 0.01])], tables)
+        optimizer.apply(
+            [sparse([i], tf.constant([[g]], dtype)) for i, g in enumerate([0.1, 0.01])], tables
+        )
     tolerance = 1e-3 if dtype == tf.float16 else 1e-5
     assert_close(tf.concat(tables, 0)[:, 0], [-1.60261, 2, 3, 3.71568], tolerance)
 
 
 @pytest.mark.parametrize(
     ("dtype", "gradient", "epsilon", "expected"),
-    [(tf.float16, [0, 1e-3], 1e-7, [1, 0.9]), (tf.float16, [0, 1e-3], 1e-8, [1, 0.9]), (tf.bfloat16, [1.0], 1e-7, [0.9])],
+    [
+        (tf.float16, [0, 1e-3], 1e-7, [1, 0.9]),
+        (tf.float16, [0, 1e-3], 1e-8, [1, 0.9]),
+        (tf.bfloat16, [1.0], 1e-7, [0.9]),
+    ],
 )
 @pytest.mark.parametrize("name", ["Adam", "Nadam"])
-def test_16_bit_variables_get_float32_arithmetic_and_state(device, run, name, dtype, gradient, epsilon, expected):
+def test_16_bit_variables_get_float32_arithmetic_and_state(
+    device, run, name, dtype, gradient, epsilon, expected
+):
     variable = tf.Variable(tf.ones([len(gradient)], dtype))
     optimizer = getattr(tso.optimizers, name)(0.1, epsilon=epsilon)
     run(lambda: optimizer.apply([tf.constant(gradient, dtype)], [variable]))()
@@ -212,16 +250,23 @@ def loop_gradient(table):
 
 def mixed_gradient(table):
     with tf.GradientTape() as tape:
-        loss = tf.reduce_sum(tf.gather(table, tf.constant([1, 3], tf.int32)) * tf.gather(table, tf.constant([3, 3], tf.int64)))
+        loss = tf.reduce_sum(
+            tf.gather(table, tf.constant([1, 3], tf.int32))
+            * tf.gather(table, tf.constant([3, 3], tf.int64))
+        )
     return tape.gradient(loss, table)
 
 
 def nested_gradient(table):
-    return tf.IndexedSlices(sparse([2, 0, 1], random((3, 2)), 3), tf.constant([3, 1, 3]), tf.constant([5, 2]))
+    return tf.IndexedSlices(
+        sparse([2, 0, 1], random((3, 2)), 3), tf.constant([3, 1, 3]), tf.constant([5, 2])
+    )
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("source", [ragged_gradient, loop_gradient, mixed_gradient, nested_gradient, "no_shape"])
+@pytest.mark.parametrize(
+    "source", [ragged_gradient, loop_gradient, mixed_gradient, nested_gradient, "no_shape"]
+)
 def test_every_form_of_sparse_gradient(device, source, compiled):
     table, alone = (tf.Variable(random((5, 2))) for _ in range(2))
     optimizer = tso.optimizers.Adam(0.1, epsilon=1.0, clipnorm=1.0)
@@ -229,7 +274,9 @@ def test_every_form_of_sparse_gradient(device, source, compiled):
     def step():
         gradient = sparse([3, 1, 3], random((3, 2))) if source == "no_shape" else source(table)
         optimizer.apply([gradient], [table])
-        return tf.convert_to_tensor(sparse(gradient.indices, gradient.values, 5) if source == "no_shape" else gradient)
+        return tf.convert_to_tensor(
+            sparse(gradient.indices, gradient.values, 5) if source == "no_shape" else gradient
+        )
 
     densified = (tf.function(step) if compiled else step)()
     keras.optimizers.Adam(0.1, epsilon=1.0, clipnorm=1.0).apply([densified], [alone])
@@ -238,8 +285,12 @@ def test_every_form_of_sparse_gradient(device, source, compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("options", [{}, {"use_ema": True}, {"gradient_accumulation_steps": 2}], ids=str)
-@pytest.mark.parametrize(("ids", "message"), [([0, 4], r"indices\[1\] = 4"), ([-5], r"indices\[0\] = -5")])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_ema": True}, {"gradient_accumulation_steps": 2}], ids=str
+)
+@pytest.mark.parametrize(
+    ("ids", "message"), [([0, 4], r"indices\[1\] = 4"), ([-5], r"indices\[0\] = -5")]
+)
 @pytest.mark.parametrize("name", ["Adam", "Nadam"])
 def test_a_bad_id_is_named_and_changes_nothing(cpu, name, ids, message, options, compiled):
     variables = [tf.Variable(tf.ones([4, 2])) for _ in range(2)]
@@ -260,7 +311,10 @@ def test_a_bad_id_is_named_and_changes_nothing(cpu, name, ids, message, options,
 def test_a_number_of_ids_that_xla_knows_only_at_run_time(device, options):
     def train(compiled):
         tables = [tf.Variable(random((8, 3))) for _ in range(3)]
-        fixed, optimizer = tso.SliceVariable(tables[1], np.s_[[5, 0, 2], 1:]), tso.optimizers.Adam(0.1, **options)
+        fixed, optimizer = (
+            tso.SliceVariable(tables[1], np.s_[[5, 0, 2], 1:]),
+            tso.optimizers.Adam(0.1, **options),
+        )
 
         @tf.function(jit_compile=compiled)
         def step(ids):
@@ -282,7 +336,9 @@ def test_a_number_of_ids_that_xla_knows_only_at_run_time(device, options):
 
 def test_xla_skips_ids_out_of_range(device):
     table, optimizer = tf.Variable(tf.ones([4, 1])), tso.optimizers.Adam(0.5)
-    step = tf.function(lambda ids: optimizer.apply([sparse(ids, tf.ones([3, 1]))], [table]), jit_compile=True)
+    step = tf.function(
+        lambda ids: optimizer.apply([sparse(ids, tf.ones([3, 1]))], [table]), jit_compile=True
+    )
     step(tf.constant([4, 1, -1]))
     assert_close(table[:, 0], [1, 0.5, 1, 1], 1e-4)
 

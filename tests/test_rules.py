@@ -20,11 +20,21 @@ HYPER = {
     "logbase": 1.0, "mu": 0.4375, "mu_next": 0.5, "mu_product": 0.25,
 }  # fmt: skip
 DECAY = 0.25
-STOCK = [name.removeprefix("ResourceApply") for name in dir(tf.raw_ops) if name.startswith("ResourceApply")]
+STOCK = [
+    name.removeprefix("ResourceApply")
+    for name in dir(tf.raw_ops)
+    if name.startswith("ResourceApply")
+]
 OURS = [n.removeprefix("ResourceSliceApply") for n in tso.raw_ops.__all__ if "Apply" in n]
-VARIANTS = [(rule, {}) for rule in OURS] + [
-    (rule, {flag: not default}) for rule in OURS for flag, default in _apply.op_names(rule).flags.items()
-] + [("Ftrl", {"lr_power": -0.75}), ("ProximalAdagrad", {"l1": 0.0}), ("AdagradDA", {"l1": 0.0})]
+VARIANTS = (
+    [(rule, {}) for rule in OURS]
+    + [
+        (rule, {flag: not default})
+        for rule in OURS
+        for flag, default in _apply.op_names(rule).flags.items()
+    ]
+    + [("Ftrl", {"lr_power": -0.75}), ("ProximalAdagrad", {"l1": 0.0}), ("AdagradDA", {"l1": 0.0})]
+)
 
 
 def formula(rule, w, slots, g, h):
@@ -32,7 +42,9 @@ def formula(rule, w, slots, g, h):
     if rule == "Nadam":
         m = h["beta1"] * slots[0] + (1 - h["beta1"]) * g
         v = h["beta2"] * slots[1] + (1 - h["beta2"]) * g * g
-        m_hat = h["mu_next"] * m / (1 - h["mu_product"] * h["mu_next"]) + (1 - h["mu"]) * g / (1 - h["mu_product"])
+        m_hat = h["mu_next"] * m / (1 - h["mu_product"] * h["mu_next"]) + (1 - h["mu"]) * g / (
+            1 - h["mu_product"]
+        )
         return w - h["lr"] * m_hat / (np.sqrt(v / (1 - h["beta2_power"])) + h["epsilon"]), m, v
     if rule == "Lion":
         direction = np.sign(h["beta1"] * slots[0] + (1 - h["beta1"]) * g)
@@ -56,7 +68,9 @@ def reference(rule, w, slots, g, hyper, decay=DECAY):
         variables = [tf.Variable(x) for x in (w, *slots)]
         handles = {name: v.handle for name, v in zip(names.variables, variables, strict=True)}
         hyper = {k: np.float64(v) if isinstance(v, float) else v for k, v in hyper.items()}
-        getattr(tf.raw_ops, f"ResourceApply{rule}")(**handles, **{names.gradient: tf.constant(g)}, **hyper)
+        getattr(tf.raw_ops, f"ResourceApply{rule}")(
+            **handles, **{names.gradient: tf.constant(g)}, **hyper
+        )
     return [variable.numpy() for variable in variables]
 
 
@@ -68,7 +82,9 @@ def hyper_of(rule, changes):
 def initial_slots(rule, shape, dtype):
     shape = shape[:1] if rule == "RowwiseAdagrad" else shape
     return [
-        np.asarray((0.01 if name == "mg" else 1) * (0.5 + np.abs(random(shape, i))), dtype.as_numpy_dtype)
+        np.asarray(
+            (0.01 if name == "mg" else 1) * (0.5 + np.abs(random(shape, i))), dtype.as_numpy_dtype
+        )
         for i, name in enumerate(_apply.op_names(rule).variables[1:], 10)
     ]
 
@@ -76,7 +92,11 @@ def initial_slots(rule, shape, dtype):
 def bind(rule, hyper):
     def convert(name, value):
         is_tensor = name in HYPER
-        return tf.constant(value, tf.int64 if name == "global_step" else tf.float64) if is_tensor else value
+        return (
+            tf.constant(value, tf.int64 if name == "global_step" else tf.float64)
+            if is_tensor
+            else value
+        )
 
     return _apply.Rule(rule, {name: convert(name, value) for name, value in hyper.items()})
 
@@ -90,8 +110,12 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
     grad = random(view.shape if ids is None else (len(ids), *view.shape[1:]), 1, dtype)
 
     def update():
-        gradient = tf.constant(grad) if ids is None else _apply.Rows(tf.constant(grad), tf.constant(ids))
-        bind(rule, hyper).apply(view._view(), list(map(_ops.View.of, slots)), gradient, _ops.float64(DECAY))
+        gradient = (
+            tf.constant(grad) if ids is None else _apply.Rows(tf.constant(grad), tf.constant(ids))
+        )
+        bind(rule, hyper).apply(
+            view._view(), list(map(_ops.View.of, slots)), gradient, _ops.float64(DECAY)
+        )
 
     def check():
         rows, summed = ..., grad
@@ -125,7 +149,10 @@ def test_rule_over_regions_and_dtypes(device, rule, changes):
     for dtype, slot_dtype in [*dtypes, (tf.float16, tf.float32), (tf.bfloat16, tf.float32)]:
         before = random(SHAPE, dtype=dtype)
         cases = [(key, None) for key in KEYS.values()]
-        cases += [(key, [2, 0, 2, 2]) for key in (..., KEYS["row_set"], KEYS["column_set"], KEYS["reversed"])]
+        cases += [
+            (key, [2, 0, 2, 2])
+            for key in (..., KEYS["row_set"], KEYS["column_set"], KEYS["reversed"])
+        ]
         for key, ids in cases:
             update, check = prepare(rule, changes, before, key, dtype, slot_dtype, ids)
             update()
@@ -135,9 +162,21 @@ def test_rule_over_regions_and_dtypes(device, rule, changes):
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize(("rule", "changes"), VARIANTS, ids=str)
 def test_rule_in_compiled_functions(device, rule, changes, xla):
-    cases = [(tf.float64, "column_set", None), (tf.float32, "reversed", None), (tf.bfloat16, "rows", [2, 0, 2])]
+    cases = [
+        (tf.float64, "column_set", None),
+        (tf.float32, "reversed", None),
+        (tf.bfloat16, "rows", [2, 0, 2]),
+    ]
     pairs = [
-        prepare(rule, changes, random(SHAPE, dtype=dtype), KEYS[key], dtype, _ops.arithmetic_type(dtype), ids)
+        prepare(
+            rule,
+            changes,
+            random(SHAPE, dtype=dtype),
+            KEYS[key],
+            dtype,
+            _ops.arithmetic_type(dtype),
+            ids,
+        )
         for dtype, key, ids in cases
     ]
     tf.function(lambda: [update() for update, _ in pairs], jit_compile=xla, autograph=False)()
@@ -146,7 +185,9 @@ def test_rule_in_compiled_functions(device, rule, changes, xla):
 
 
 @hypothesis.settings(max_examples=150)
-@hypothesis.given(st.data(), st.sampled_from(support.FLOATS), st.sampled_from(["Adam", "AdamWithAmsgrad"]))
+@hypothesis.given(
+    st.data(), st.sampled_from(support.FLOATS), st.sampled_from(["Adam", "AdamWithAmsgrad"])
+)
 def test_adam_on_random_keys_matches_the_stock_op(device, data, dtype, rule):
     shape = data.draw(support.shapes) + data.draw(st.sampled_from([(), (37,), (300,)]))
     key = data.draw(support.keys(shape))

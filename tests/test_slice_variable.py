@@ -45,10 +45,16 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("kind", ["strided", "gathered", "moving"])
 def test_writes_match_a_stand_alone_variable(device, run, kind, write):
-    key = {"strided": np.s_[5::-2, 1:5], "gathered": np.s_[1:4, [5, 0, 2, 3]], "moving": np.s_[[4, 0, 3], :4]}[kind]
+    key = {
+        "strided": np.s_[5::-2, 1:5],
+        "gathered": np.s_[1:4, [5, 0, 2, 3]],
+        "moving": np.s_[[4, 0, 3], :4],
+    }[kind]
     before = random((6, 4 if kind == "moving" else 7))
     parent, alone = tf.Variable(before), tf.Variable(before[key])
-    view = tso.SliceVariable(parent, tf.Variable([4, 0, -3], dtype=tf.int64) if kind == "moving" else key)
+    view = tso.SliceVariable(
+        parent, tf.Variable([4, 0, -3], dtype=tf.int64) if kind == "moving" else key
+    )
     if write == "run_time_item" and getattr(run(print), "_jit_compile", False):
         pytest.skip("XLA needs the size of a strided slice at compile time.")
     returned = run(lambda: tf.identity(WRITES[write](view)))()
@@ -60,13 +66,16 @@ def test_writes_match_a_stand_alone_variable(device, run, kind, write):
 
 def test_reads_match_a_stand_alone_variable(device):
     before = random((6, 7))
-    view, alone = tso.SliceVariable(tf.Variable(before), np.s_[::2, 1:4]), tf.Variable(before[::2, 1:4])
+    view, alone = (
+        tso.SliceVariable(tf.Variable(before), np.s_[::2, 1:4]),
+        tf.Variable(before[::2, 1:4]),
+    )
     for read in (
         lambda v: (-v + 1) * abs(v) / 2 - 3 * v**2,
         lambda v: v @ v,
         lambda v: np.ones(3, np.float32) + v,
         lambda v: v > 0,
-        lambda v: v == v,  # noqa: PLR0124
+        lambda v: v == v,
         lambda v: v[1],
         lambda v: v[::-1, None, tf.constant(2)],
         lambda v: v[v > 0],
@@ -98,10 +107,17 @@ def test_identity_and_description():
     view = tso.SliceVariable(parent, np.s_[2:8:2, [3, 1]], name="part")
     assert isinstance(view, tf.Variable)
     assert view.parent is parent
-    assert (view.name, view.dtype, view.trainable, view.device) == ("part:0", tf.float32, True, parent.device)
+    assert (view.name, view.dtype, view.trainable, view.device) == (
+        "part:0",
+        tf.float32,
+        True,
+        parent.device,
+    )
     assert {view.ref(): 1}[view.ref()] == 1
     assert view.ref() != parent.ref()
-    assert repr(view) == "<SliceVariable 'part:0' shape=(3, 2) dtype=float32, 'table:0'[2:8:2, [3,1]]>"
+    assert (
+        repr(view) == "<SliceVariable 'part:0' shape=(3, 2) dtype=float32, 'table:0'[2:8:2, [3,1]]>"
+    )
     assert not hasattr(view, "op")
     assert view.assign(tf.ones([3, 2])).op is None
     assert view.assign(tf.ones([3, 2]), read_value=False) is None
@@ -190,7 +206,9 @@ def test_uses_that_cannot_work_raise_and_change_nothing(cpu):
         tf.raw_ops.AssignVariableOp(resource=view.handle, value=tf.zeros([2, 3]))
     with pytest.raises(ValueError, match=r"shape \(3,\)"):
         view.assign(tf.zeros([3]))
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"indices\[1\] = 2 is not in \[0, 2\)"):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"indices\[1\] = 2 is not in \[0, 2\)"
+    ):
         view.scatter_update(tf.IndexedSlices(tf.zeros([2, 3]), [0, 2]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="-5"):
         tso.SliceVariable(parent, tf.Variable([0, -5])).assign(tf.zeros([2, 3]))

@@ -84,7 +84,11 @@ def train(cls, mode, how, key, sliced):
         once = tf.function(once, jit_compile=mode == "xla", autograph=False)
     once()
     once()
-    state = optimizer.variables() if isinstance(optimizer, v1.train.Optimizer) or "legacy" in cls.__module__ else optimizer.variables
+    state = (
+        optimizer.variables()
+        if isinstance(optimizer, v1.train.Optimizer) or "legacy" in cls.__module__
+        else optimizer.variables
+    )
     assert all(np.prod(v.shape) <= 9 for v in state)
     return parent.numpy()
 
@@ -93,7 +97,9 @@ def cases():
     for number, (cls, name) in enumerate(CLASSES.items()):
         in_session = name.startswith(("v1", "legacy"))
         for mode in ["eager", "function", "xla"] + ["session"] * in_session:
-            for how in ["dense", "sparse"] + ["minimize"] * (hasattr(cls, "minimize") and mode != "xla"):
+            for how in ["dense", "sparse"] + ["minimize"] * (
+                hasattr(cls, "minimize") and mode != "xla"
+            ):
                 key = KEYS[(number + (how == "sparse")) % 2]
                 yield pytest.param(cls, mode, how, key, id=f"{name}-{mode}-{how}")
 
@@ -116,7 +122,9 @@ def test_stock_optimizer_trains_a_slice(device, cls, mode, how, key):
 
 
 def test_the_listing_finds_all_four_families():
-    assert {"keras.Lamb", "tf_keras.AdamW", "legacy.Adamax", "v1.AdagradDAOptimizer"} <= set(CLASSES.values())
+    assert {"keras.Lamb", "tf_keras.AdamW", "legacy.Adamax", "v1.AdagradDAOptimizer"} <= set(
+        CLASSES.values()
+    )
 
 
 def test_v1_adam_on_a_scalar_slice_reaches_the_fused_op():
@@ -132,13 +140,24 @@ def test_v1_adam_on_a_scalar_slice_reaches_the_fused_op():
 
 
 @pytest.mark.parametrize("graph_mode", [False, True])
-@pytest.mark.parametrize("cls", [v1.train.AdamOptimizer, tf_keras.optimizers.legacy.Adam, tf_keras.optimizers.Adam, keras.optimizers.Adam, tso.optimizers.Adam])
+@pytest.mark.parametrize(
+    "cls",
+    [
+        v1.train.AdamOptimizer,
+        tf_keras.optimizers.legacy.Adam,
+        tf_keras.optimizers.Adam,
+        keras.optimizers.Adam,
+        tso.optimizers.Adam,
+    ],
+)
 def test_equal_names_get_separate_slots(cls, graph_mode):
     def train():
         parents = [tf.Variable([1.0, 1.0], name="same") for _ in range(2)]
         views, optimizer = [tso.SliceVariable(p, i) for p in parents for i in range(2)], cls(0.1)
         pairs = list(zip(map(tf.constant, [1.0, 2.0, -3.0, 4.0]), views, strict=True))
-        state = lambda: optimizer.variables if isinstance(optimizer.variables, list) else optimizer.variables()  # noqa: E731
+        state = lambda: (
+            optimizer.variables if isinstance(optimizer.variables, list) else optimizer.variables()
+        )
         return lambda: optimizer.apply_gradients(pairs), state
 
     if not graph_mode:
@@ -160,7 +179,16 @@ def test_equal_names_get_separate_slots(cls, graph_mode):
         assert np.isclose(values, first_moment).any()
 
 
-@pytest.mark.parametrize("cls", [keras.optimizers.SGD, tf_keras.optimizers.Adam, tf_keras.optimizers.legacy.Adam, v1.train.GradientDescentOptimizer, v1.train.AdamOptimizer])
+@pytest.mark.parametrize(
+    "cls",
+    [
+        keras.optimizers.SGD,
+        tf_keras.optimizers.Adam,
+        tf_keras.optimizers.legacy.Adam,
+        v1.train.GradientDescentOptimizer,
+        v1.train.AdamOptimizer,
+    ],
+)
 def test_stock_optimizers_refuse_a_moving_index_set(cls):
     parent = tf.Variable(tf.ones([3, 2]))
     view = tso.SliceVariable(parent, indices=tf.Variable([0, 1]))
@@ -169,7 +197,9 @@ def test_stock_optimizers_refuse_a_moving_index_set(cls):
     assert (parent.numpy() == 1).all()
 
 
-@pytest.mark.parametrize("cls", [keras.optimizers.SGD, v1.train.GradientDescentOptimizer, tso.optimizers.SGD])
+@pytest.mark.parametrize(
+    "cls", [keras.optimizers.SGD, v1.train.GradientDescentOptimizer, tso.optimizers.SGD]
+)
 def test_a_constraint_sees_the_slice_with_the_parents_axes(cls):
     before = random((3, 4, 2))
     parent = tf.Variable(before, constraint=keras.constraints.UnitNorm(axis=1))

@@ -80,7 +80,11 @@ def op_names(rule: str) -> _OpNames:
     return _OpNames(
         [arg.name for arg in op.input_arg if arg.type == tf.resource.as_datatype_enum],
         next(arg.name for arg in op.input_arg if arg.type_attr == "T"),
-        {a.name: a.default_value.b for a in op.attr if a.type == "bool" and a.name != "use_locking"},
+        {
+            a.name: a.default_value.b
+            for a in op.attr
+            if a.type == "bool" and a.name != "use_locking"
+        },
     )
 
 
@@ -117,7 +121,9 @@ class Rule:
         names = op_names(self.name)
         begin, end, strides, indices = var.region_inputs()
         return getattr(_library.load(), _PREFIX + self.name)(
-            **{name: view.handle for name, view in zip(names.variables, [var, *slots], strict=True)},
+            **{
+                name: view.handle for name, view in zip(names.variables, [var, *slots], strict=True)
+            },
             **{names.gradient: grad},
             **self.arguments,
             begin=begin,
@@ -147,7 +153,9 @@ def write_all(views: Sequence[View], values: Sequence[tf.Tensor]) -> Any:
     """Sets each view to values that were computed from all of them."""
     if _internals.in_xla():
         values = _xla.barrier(values)
-    return tf.group([view.write(new, settled=True) for view, new in zip(views, values, strict=True)])
+    return tf.group(
+        [view.write(new, settled=True) for view, new in zip(views, values, strict=True)]
+    )
 
 
 def _rows_come_first(region: Region) -> bool:

@@ -16,7 +16,9 @@ from tf_sparse_ops._slice_variable import SliceVariable, choose, default_name, r
 class MirroredSlice(_internals.MirroredVariable, SliceVariable):
     """A mirrored variable whose copies are slices. What it lacks it takes from the local copy."""
 
-    def __init__(self, parent: Any, key: Any = None, *, name: str | None = None, **index_set: Any) -> None:
+    def __init__(
+        self, parent: Any, key: Any = None, *, name: str | None = None, **index_set: Any
+    ) -> None:
         root = root_of(parent)
         if root.synchronization == tf.VariableSynchronization.ON_READ:
             raise ValueError(f"{root.name} is synchronized on read, so it cannot be trained.")
@@ -28,6 +30,14 @@ class MirroredSlice(_internals.MirroredVariable, SliceVariable):
         super().__init__(root.distribute_strategy, copies, root.aggregation, policy)
         if self._moving is None:
             self._link_from_parent()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_self_", "__")) or name in ("_values", "_attribute_sentinel"):
+            raise AttributeError(name)
+        return getattr(self._get_on_device_or_primary(), name)
+
+    def __bool__(self) -> bool:
+        return True  # As for any mirrored variable. tf.distribute tests its destinations so.
 
     constraint = SliceVariable.constraint
     trainable = SliceVariable.trainable
@@ -48,11 +58,23 @@ class ShardedSlice:
     """
 
     def __init__(
-        self, parent: Any, key: Any = None, *, indices: Any = None, axis: int = 0, name: str | None = None
+        self,
+        parent: Any,
+        key: Any = None,
+        *,
+        indices: Any = None,
+        axis: int = 0,
+        name: str | None = None,
     ) -> None:
         shards = root_of(parent).variables
-        region, moving = choose(parent, ... if key is None and indices is None else key, indices, axis)
-        if moving is not None or region.is_empty or (0 in region.index_axes and region.axes.count(GATHERED) > 1):
+        region, moving = choose(
+            parent, ... if key is None and indices is None else key, indices, axis
+        )
+        if (
+            moving is not None
+            or region.is_empty
+            or (0 in region.index_axes and region.axes.count(GATHERED) > 1)
+        ):
             raise ValueError(
                 "A slice of a sharded variable needs a key that is fixed, not empty, and has index "
                 "arrays of one dimension. For other keys, slice each of parent.variables."
@@ -69,19 +91,27 @@ class ShardedSlice:
             start += shard.shape[0]
             if len(places):
                 self._places.append(places)
-                self.variables.append(SliceVariable(shard, part, name=name and f"{name}/part_{number}"))
+                self.variables.append(
+                    SliceVariable(shard, part, name=name and f"{name}/part_{number}")
+                )
 
     def _within(self, region: Region, start: int, count: int) -> tuple[Any, Region]:
         """The positions along the sharded axis that lie in one shard, and their region there."""
         shift = np.array([start] + [0] * (len(region.index_axes) - 1))
         gathered = 0 in region.index_axes
-        rows = region.indices.reshape(len(region.indices), -1)[:, 0] if gathered else np.array(region.ranges[0])
+        rows = (
+            region.indices.reshape(len(region.indices), -1)[:, 0]
+            if gathered
+            else np.array(region.ranges[0])
+        )
         places = np.flatnonzero((rows >= start) & (rows < start + count))
         if self._axis is not None and len(places):
             pick = places if gathered else slice(places[0], places[-1] + 1)
             region = _keys.select(region, [slice(None)] * self._axis + [pick])
         taken = region.ranges[0]
-        taken = range(count) if gathered else range(taken.start - start, taken.stop - start, taken.step)
+        taken = (
+            range(count) if gathered else range(taken.start - start, taken.stop - start, taken.step)
+        )
         return places, dataclasses.replace(
             region,
             parent_shape=(count, *region.parent_shape[1:]),
@@ -107,7 +137,9 @@ class ShardedSlice:
     def _write(self, method: str, value: Any) -> ShardedSlice:
         value = tf.ensure_shape(tf.convert_to_tensor(value, self.dtype), self.shape)
         for part, places in zip(self.variables, self._places, strict=True):
-            getattr(part, method)(value if self._axis is None else tf.gather(value, places, axis=self._axis))
+            getattr(part, method)(
+                value if self._axis is None else tf.gather(value, places, axis=self._axis)
+            )
         return self
 
     def assign(self, value: Any) -> ShardedSlice:
@@ -125,7 +157,9 @@ class ShardedSlice:
     @property
     def handle(self) -> Any:
         """Raises, so that a tape does not take the slice for a constant."""
-        raise TypeError("A sharded slice has no handle. Give its `variables` to tapes and optimizers.")
+        raise TypeError(
+            "A sharded slice has no handle. Give its `variables` to tapes and optimizers."
+        )
 
 
 def _distributed_slice(parent: Any, *args: Any, **kwargs: Any) -> Any:

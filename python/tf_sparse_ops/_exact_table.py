@@ -10,11 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _internals, _library, _replicas, _rules, _xla
+from tf_sparse_ops import _gradients, _ids, _internals, _library, _replicas, _rules, _xla
 from tf_sparse_ops._apply import Rows, write_all
 from tf_sparse_ops._history_basis import basis
 from tf_sparse_ops._ops import View, arithmetic_type, widen
 from tf_sparse_ops._protocols import DeferredVariable
+from tf_sparse_ops._region import Region
 
 Settings = tuple[float, float, float]  # beta1, beta2, epsilon
 
@@ -49,8 +50,10 @@ class ExactTable:
             self._m, self._v = (stub(np.zeros([1, width]), [None, width], dtype) for _ in range(2))
             self._row_step, self._ratios = stub([0.0], [None]), stub([1.0], [None])
             self._step, self._epsilon = stub(0.0, []), stub(1.0, [])
-            self._history = stub(np.zeros([0, 4]), [None, None])
-        DeferredVariable.adopt(table, self.catch_up)
+            # It is emptied afterwards, as broadcasting an empty value to other workers crashes.
+            self._history = stub(np.zeros([1, 4]), [None, None])
+            _assign(self._history, np.zeros([0, 4]))
+        DeferredVariable.adopt(table, self.catch_up, self.catch_up_region)
         table.exact_table = self
 
     def check_can_attach(self) -> None:
@@ -75,7 +78,7 @@ class ExactTable:
         self._weights = np.pad(fitted.weights, [(0, 0), (3, 0)])  # Lined up with the history.
         history = np.zeros([len(self._weights) + 1, self._weights.shape[1]])
         history[0, :3] = 1
-        with tf.init_scope():
+        with _internals.creation_scope():
             self.catch_up()
             for i, (slot, shared) in enumerate([(m, self._m), (v, self._v)]):
                 spare, previous = _internals.stored(slot), _replicas.read(shared)
@@ -100,7 +103,9 @@ class ExactTable:
                 "table can have only one; make a new optimizer."
             )
         if settings != self._settings:
-            raise ValueError("In exact mode the betas and epsilon cannot change after the first step.")
+            raise ValueError(
+                "In exact mode the betas and epsilon cannot change after the first step."
+            )
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """The rows at a vector of `ids` as they are now. Nothing is written."""
@@ -109,7 +114,9 @@ class ExactTable:
         views = self._views(replica, ids)
         table = views[0]
         if not _internals.in_xla():
-            return _library.load().resource_slice_read_adam_catch_up(**self._op_inputs(views, replica))
+            return _library.load().resource_slice_read_adam_catch_up(
+                **self._op_inputs(views, replica)
+            )
 
         def compute(parent: tf.Tensor) -> tf.Tensor:
             rows = self._caught_up(_xla.gather(parent, table.region), views, replica)[0]
@@ -119,11 +126,26 @@ class ExactTable:
 
     def catch_up(self) -> None:
         """Brings every row up to date."""
+        ids = None
         if self._settings is None:
+            if tf.executing_eagerly():
+                return
+            # The graph may run after an optimizer is attached. Under XLA only ids fit the stubs.
             self._whole_readers.update(_internals.enclosing_graphs())
-            return
+            ids = tf.range(self._table.shape[0], dtype=tf.int64) if _internals.in_xla() else None
         for replica in _replicas.each(self._table):
-            self._advance(self._views(replica), replica)
+            self._advance(self._views(replica, ids), replica)
+
+    def catch_up_region(self, region: Region) -> None:
+        """Brings up to date the rows that `region` touches, for a slice or another optimizer."""
+        if region.is_empty or (self._settings is None and tf.executing_eagerly()):
+            return
+        if 0 in region.index_axes:
+            ids = tf.reshape(region.indices, [-1, len(region.index_axes)])[:, 0]
+        else:
+            ids = _ids.as_vector(region.ranges[0])
+        for replica in _replicas.each(self._table):
+            self._advance(self._views(replica, ids, padded=True), replica)
 
     def begin_step(self, rows: Rows) -> None:
         """Brings `rows` up to date, and counts them as having taken the step that follows."""
@@ -150,7 +172,9 @@ class ExactTable:
         ids = (tf.cast(step, tf.int64) * count + tf.range(count, dtype=tf.int64)) % rows
         self._advance(self._views(replica, ids), replica)
 
-    def _views(self, replica: int, ids: tf.Tensor | None = None, padded: bool = False) -> list[View]:
+    def _views(
+        self, replica: int, ids: tf.Tensor | None = None, padded: bool = False
+    ) -> list[View]:
         shape = tuple(self._table.shape)
         views = [_replicas.view(v, replica, shape) for v in (self._table, self._m, self._v)]
         views.append(_replicas.view(self._row_step, replica, shape[:1]))
@@ -158,7 +182,9 @@ class ExactTable:
 
     def _op_inputs(self, views: list[View], replica: int) -> dict[str, Any]:
         names = ("var", "m", "v", "row_step", "begin", "end", "strides", "indices")
-        inputs = dict(zip(names, [*(v.handle for v in views), *views[0].region_inputs()], strict=True))
+        inputs = dict(
+            zip(names, [*(v.handle for v in views), *views[0].region_inputs()], strict=True)
+        )
         for name in ("step", "epsilon", "history", "ratios"):
             inputs[name] = _replicas.read(getattr(self, f"_{name}"), replica)
         return {**inputs, "dtype": views[0].dtype, **views[0].region.attrs}
@@ -174,7 +200,8 @@ class ExactTable:
     def _caught_up(self, rows: tf.Tensor, views: list[View], replica: int) -> Any:
         """The lowering of the catch-up. With stubs, gathers clamp to their one row of zeros."""
         history, ratios, epsilon, step = (
-            _replicas.read(v, replica) for v in (self._history, self._ratios, self._epsilon, self._step)
+            _replicas.read(v, replica)
+            for v in (self._history, self._ratios, self._epsilon, self._step)
         )
         m, v, row_step = (view.read() for view in views[1:])
         unchanged = tf.cast(tf.range(tf.shape(history)[1]) < 3, tf.float64)[None]

@@ -66,7 +66,9 @@ def _densify(piece: Piece) -> tf.Tensor:
 
 def _dense_shape(region: Region) -> tf.Tensor:
     """int32 where that fits, as for stock gradients: the branches of a `tf.cond` must agree."""
-    return tf.constant(region.parent_shape, tf.int32 if max(region.parent_shape) < 2**31 else tf.int64)
+    return tf.constant(
+        region.parent_shape, tf.int32 if max(region.parent_shape) < 2**31 else tf.int64
+    )
 
 
 class _Deferred(tf.IndexedSlices):
@@ -87,13 +89,6 @@ class _Deferred(tf.IndexedSlices):
             return tf.range(self._dense_shape[0])
 
 
-def _as_vector(coordinates: Any) -> Any:
-    if isinstance(coordinates, range):
-        step = coordinates.step if len(coordinates) > 1 else 1
-        return tf.range(len(coordinates), dtype=tf.int64) * step + coordinates.start
-    return tf.convert_to_tensor(coordinates)
-
-
 def _spread(piece: Piece) -> Any:
     """`piece` as a gradient for the parent."""
     region = piece.region
@@ -102,7 +97,7 @@ def _spread(piece: Piece) -> Any:
     if region.is_rows and not region.padded:
         gradient = tf.IndexedSlices(
             region.to_box(piece.values),
-            _as_vector(region.coordinates(0)),
+            _ids.as_vector(region.coordinates(0)),
             _dense_shape(region),
         )
     elif tf.executing_eagerly() and region.parent_shape and not _internals.could_possibly_record():
@@ -158,7 +153,7 @@ def _pieces(gradient: Any, shape: tuple[int, ...]) -> list[Any]:
 def _offsets(region: Region) -> tf.Tensor:
     """The flat offset in the parent of each element, or a negative number for a bad id."""
     pitches = [math.prod(region.parent_shape[axis + 1 :]) for axis in range(len(region.ranges))]
-    terms = [_as_vector(region.ranges[axis]) * pitches[axis] for axis in region.strided_axes]
+    terms = [_ids.as_vector(region.ranges[axis]) * pitches[axis] for axis in region.strided_axes]
     if region.indices is not None:
         points = tf.reshape(tf.cast(region.indices, tf.int64), [-1, len(region.index_axes)])
         starts = tf.reduce_sum(points * [pitches[axis] for axis in region.index_axes], axis=1)
@@ -200,7 +195,7 @@ def _transfer(piece: Piece, target: Region) -> tf.Tensor | None:
     # Axes that shrink go first, so that nothing in between outgrows both regions.
     for _, axis, have, want in sorted(moves, key=lambda move: move[:2]):
         count = len(want) if isinstance(want, range) else sizes_of(tf.convert_to_tensor(want))[0]
-        values = _ids.segment_sum(values, _ids.locate(want, _as_vector(have)), count, axis)
+        values = _ids.segment_sum(values, _ids.locate(want, _ids.as_vector(have)), count, axis)
     return target.from_box(values)
 
 
@@ -208,12 +203,16 @@ def overlap(first: Region, second: Region) -> bool:
     """Whether two static regions share an element. This must run eagerly."""
     if first.is_empty or second.is_empty:
         return False
-    lists = [(_offsets(first), _offsets(second))] if not (first.is_box and second.is_box) else [
-        (first.coordinates(axis), second.coordinates(axis)) for axis in range(len(first.ranges))
-    ]
+    lists = (
+        [(_offsets(first), _offsets(second))]
+        if not (first.is_box and second.is_box)
+        else [
+            (first.coordinates(axis), second.coordinates(axis)) for axis in range(len(first.ranges))
+        ]
+    )
     if any(_disjoint(*pair) for pair in lists):
         return False
-    return all(tf.reduce_any(_ids.locate(a, _as_vector(b)) >= 0) for a, b in lists)
+    return all(tf.reduce_any(_ids.locate(a, _ids.as_vector(b)) >= 0) for a, b in lists)
 
 
 def _first_copies(values: tf.Tensor, region: Region) -> tf.Tensor:

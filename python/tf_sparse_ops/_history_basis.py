@@ -46,7 +46,10 @@ def _fit(beta1: float, beta2: float, gaps: int) -> Basis | None:
             direction = residual[chosen[-1]] / norms.max()
             residual = residual - np.outer(residual @ direction, direction)
         # The fit below is slow, and cannot succeed while much is left.
-        if count % _TERMS_PER_PASS or np.abs(residual).max() > 1e3 * _TOLERANCE * np.abs(steps).max():
+        if (
+            count % _TERMS_PER_PASS
+            or np.abs(residual).max() > 1e3 * _TOLERANCE * np.abs(steps).max()
+        ):
             continue
         terms = shapes[chosen]
         scale = np.linalg.norm(terms * weight, axis=1, keepdims=True) + np.finfo(float).tiny

@@ -21,6 +21,14 @@ def as_ids(ids: Any, name: str = "indices") -> tf.Tensor:
     return ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int64)
 
 
+def as_vector(coordinates: Any) -> tf.Tensor:
+    """A range, an array or a tensor, as a tensor."""
+    if isinstance(coordinates, range):
+        step = coordinates.step if len(coordinates) > 1 else 1
+        return tf.range(len(coordinates), dtype=tf.int64) * step + coordinates.start
+    return tf.convert_to_tensor(coordinates)
+
+
 def from_end(ids: tf.Tensor, size: int) -> tf.Tensor:
     """Makes negative ids count from the end. Those out of range keep their value, for the error."""
     if size >= 2**31:
@@ -41,9 +49,13 @@ def _has_gpu() -> bool:
 def first_positions(ids: tf.Tensor) -> tf.Tensor:
     """For each entry of a vector, the position of the first entry that equals it."""
     count = tf.size(ids)
-    if _internals.in_xla() or _has_gpu():  # The size of tf.unique's output would have to be awaited.
+    if (
+        _internals.in_xla() or _has_gpu()
+    ):  # The size of tf.unique's output would have to be awaited.
         ordered, order = tf.math.top_k(ids, count)
-        changes = tf.cast(tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0)), tf.int32)
+        changes = tf.cast(
+            tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0)), tf.int32
+        )
         groups = tf.math.unsorted_segment_sum(tf.cumsum(changes), order, count)
     else:
         groups = tf.unique(ids).idx
@@ -61,7 +73,9 @@ def locate(listed: Any, wanted: Any) -> tf.Tensor:
     if isinstance(listed, range):
         step = listed.step if len(listed) > 1 else 1
         places = (wanted - listed.start) // step
-        found = tf.equal(places * step + listed.start, wanted) & (places >= 0) & (places < len(listed))
+        found = (
+            tf.equal(places * step + listed.start, wanted) & (places >= 0) & (places < len(listed))
+        )
         return tf.where(found, places, -1)
     count = tf.size(listed)
     places = first_positions(tf.concat([tf.cast(listed, tf.int64), wanted], 0))[count:]
@@ -126,7 +140,9 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
         places = [axis, *(i for i, kind in enumerate(region.axes) if kind == GATHERED)]
         block = range(min(places), max(places) + 1)
         region = _keys.gather_axes(region, block if region.index_axes else range(len(region.shape)))
-        block = range(region.axes.index(GATHERED), len(region.axes) - region.axes[::-1].index(GATHERED))
+        block = range(
+            region.axes.index(GATHERED), len(region.axes) - region.axes[::-1].index(GATHERED)
+        )
         count, within = len(region.index_axes), axis - block.start
         if region.is_empty:
             return dataclasses.replace(region, shape=shape, axes=(GATHERED,) * len(shape))
@@ -139,7 +155,11 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
         total = -1 if count else math.prod(sizes_of(points)[:-1])
         points = tf.reshape(points, as_shape([total] if count == 1 else [total, count]))
     return dataclasses.replace(
-        region, shape=shape, axes=(GATHERED,) * len(shape), indices=points, may_repeat=True,
+        region,
+        shape=shape,
+        axes=(GATHERED,) * len(shape),
+        indices=points,
+        may_repeat=True,
         padded=padded,
     )
 
@@ -162,6 +182,10 @@ def points(region: Region, places: tf.Tensor) -> Region:
     if axes and not region.is_empty:
         indices = columns[0] if len(axes) == 1 else tf.stack([columns[a] for a in axes], axis=1)
     return dataclasses.replace(
-        Region.whole(region.parent_shape), shape=(places.shape[0],), axes=(GATHERED,),
-        index_axes=() if region.is_empty else axes, indices=indices, may_repeat=True,
+        Region.whole(region.parent_shape),
+        shape=(places.shape[0],),
+        axes=(GATHERED,),
+        index_axes=() if region.is_empty else axes,
+        indices=indices,
+        may_repeat=True,
     )

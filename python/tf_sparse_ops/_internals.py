@@ -6,15 +6,18 @@ that our subclasses implement for TensorFlow are in `_protocols.py`.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.core.framework import versions_pb2
 from tensorflow.core.protobuf import saved_object_graph_pb2
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.distribute.ps_values import AggregatingVariable
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
 from tensorflow.python.distribute.values import DistributedVariable, MirroredVariable
@@ -38,6 +41,7 @@ __all__ = [
     "gen_training_ops",
     "gen_xla_ops",
     "in_save_context",
+    "in_stateless_scope",
     "op_def_registry",
     "record_operation",
     "register_read_only_resource_op",
@@ -46,6 +50,7 @@ __all__ = [
     "xla_data_pb2",
 ]
 
+AutoTrackable = tf.__internal__.tracking.AutoTrackable
 CompositeTensor = tf.__internal__.CompositeTensor
 TensorLike = tf.__internal__.types.Tensor
 is_resource_variable = resource_variable_ops.is_resource_variable
@@ -77,11 +82,6 @@ def stored(variable: Any) -> Any:
 def replace_stored(variable: keras.Variable, value: tf.Variable) -> None:
     """Makes a Keras variable wrap another TensorFlow variable of the same shape."""
     variable._value = value
-
-
-def in_stateless_scope() -> bool:
-    """Whether Keras is tracing shapes or calling a layer with substituted weights."""
-    return bool(keras.src.backend.in_stateless_scope())
 
 
 def unique_id(variable: Any) -> str:
@@ -120,6 +120,20 @@ def replica_id() -> int | None:
     return tf.get_static_value(context._replica_id) or 0
 
 
+@contextlib.contextmanager
+def creation_scope() -> Iterator[None]:
+    """Leaves any function being traced, and any one replica.
+
+    In a replica, a deferred restore or an assignment would reach only that replica's copy.
+    """
+    with tf.init_scope(), contextlib.ExitStack() as stack:
+        if replica_id() is not None:
+            mode = distribute_lib._CrossReplicaThreadMode(tf.distribute.get_strategy())
+            distribute_lib._push_per_thread_mode(mode)
+            stack.callback(distribute_lib._pop_per_thread_mode)
+        yield
+
+
 def link_weakly(owner: Any, name: str, dependency: Any) -> None:
     """Makes checkpoints of `owner` reach `dependency`, without keeping that alive."""
     owner._maybe_initialize_trackable()
@@ -137,6 +151,22 @@ def unlink(owner: Any, name: str) -> None:
     """Undoes `link_weakly`."""
     links = owner._unconditional_checkpoint_dependencies
     links[:] = [link for link in links if link.name != name]
+
+
+def absent_dependencies(owner: Any, present: Any) -> Iterator[tuple[str, bool, list[str]]]:
+    """Describes each saved dependency that `owner` lacks, in restores that did not reach `present`.
+
+    Yields its name, whether a restored v1 or legacy optimizer has slots for it, and the saved names
+    of all variables that were restored.
+    """
+    for name, positions in owner._deferred_dependencies.items():
+        for saved in positions:
+            matched = saved.checkpoint.object_by_proto_id
+            if any(found is present for found in matched.values()):
+                continue
+            nodes = [saved.checkpoint.object_graph_proto.nodes[number] for number in matched]
+            owners = {slot.original_variable_node_id for n in nodes for slot in n.slot_variables}
+            yield name, saved.proto_id in owners, [a.full_name for n in nodes for a in n.attributes]
 
 
 def write_plain_object(proto: Any) -> None:
@@ -165,11 +195,6 @@ class OptimizerState:
     def calls(self) -> keras.Variable:
         """How often `apply` has run. With gradient accumulation this is more than `iterations`."""
         return self._optimizer._iterations
-
-    @property
-    def strategy(self) -> tf.distribute.Strategy:
-        """The strategy in whose scope the optimizer was made."""
-        return self._optimizer._distribution_strategy
 
     def decays(self, variable: Any) -> bool:
         """Whether weight decay applies to `variable`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from tf_sparse_ops import _gradients, _internals
 from tf_sparse_ops._ops import View
+from tf_sparse_ops._region import Region
 
 MOVING_MESSAGE = (
     "{name} is a moving index set: its indices are a tensor or a variable. A stock optimizer would "
@@ -28,8 +30,11 @@ class _SliceGradient(_internals.CompositeTensorGradient):
         # With unconnected_gradients="zero", a tape gives zeros that have the slice's shape already.
         if isinstance(gradient, tf.Tensor) and (
             not gradient.shape.is_compatible_with(value.slice._root.shape)
-            or (tf.is_symbolic_tensor(gradient) and gradient.op.type == "ZerosLike"
-                and gradient.shape.as_list() == value.slice.shape.as_list())
+            or (
+                tf.is_symbolic_tensor(gradient)
+                and gradient.op.type == "ZerosLike"
+                and gradient.shape.as_list() == value.slice.shape.as_list()
+            )
         ):
             return gradient
         return _gradients.cut(gradient, value.slice._view().region)
@@ -100,33 +105,56 @@ class _SliceTraceType(tf.types.experimental.TraceType):
 class SavesNothing:
     """Makes a slice a node of checkpoints and SavedModels that holds no value.
 
-    Its one edge leads to the parent and is named after the region. Restoring asks for the saved
-    name before any tensor is written, which is where another region's state is refused.
+    One edge leads to the parent. The other leads to an empty node and is named after the region.
+    Restoring asks for the saved name before any tensor is written, which is where another region's
+    state is refused.
     """
 
-    _EDGE = "parent_of_"
+    _EDGE = "region_"
+    _LINK = "slice_"
     parent: Any
     name: str
     _digest: str
+    _moving: Any
 
     def _link_from_parent(self) -> None:
         """Without this, v1 and legacy optimizers drop the slots of a slice that nothing tracks."""
         taken = _internals.linked_names(self.parent)
-        names = (f"slice_{self._digest}_{i}" for i in itertools.count())
+        names = (f"{self._LINK}{self._digest}_{i}" for i in itertools.count())
         name = next(name for name in names if name not in taken)
         _internals.link_weakly(self.parent, name, self)
         parent = weakref.ref(self.parent)
         weakref.finalize(self, lambda: parent() is None or _internals.unlink(parent(), name))
 
     def _trackable_children(self, save_type: Any = None, **kwargs: Any) -> dict[str, Any]:
-        return {self._EDGE + self._digest: self.parent}
+        return {"parent": self.parent, self._EDGE + self._digest: self._empty_node}
+
+    @functools.cached_property
+    def _empty_node(self) -> Any:
+        return _internals.AutoTrackable()
+
+    def _other_region(self) -> ValueError:
+        return ValueError(
+            f"The checkpoint was saved for another region than that of {self.name}, so its "
+            "optimizer state does not fit. Make the same slice, or restore the parent alone."
+        )
+
+    def _refuse_state_of_other_regions(self) -> None:
+        """Raises before a step if a restore brought the slots of a slice that this one replaces.
+
+        The restore itself cannot notice where no edge leads from the optimizer to the slice.
+        """
+        if self._moving is not None:
+            return
+        for name, has_slots, restored in _internals.absent_dependencies(self.parent, self):
+            if name.startswith(self._LINK):
+                digest = name.split("_")[1]  # The names of Keras's slots contain it.
+                if has_slots or any(digest in variable for variable in restored):
+                    raise self._other_region()
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         if name.startswith(self._EDGE) and name != self._EDGE + self._digest:
-            raise ValueError(
-                f"The checkpoint was saved for another region than that of {self.name}, so its "
-                "optimizer state does not fit. Make the same slice, or restore the parent alone."
-            )
+            raise self._other_region()
         return self._trackable_children().get(name)
 
     def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
@@ -199,12 +227,15 @@ class ActsAsResourceVariable(tf.Variable, _internals.TensorLike):
     def _unique_id(self) -> str:
         if not self._claimed:
             self._refuse_if_moving()
+        self._refuse_state_of_other_regions()
         return f"{self._slot_prefix}_{self._number}"
 
     def _as_graph_element(self) -> tf.Tensor | None:
         return self._fetched if self._in_graph_mode else None
 
-    def _strided_slice_assign(self, begin: Any, end: Any, strides: Any, value: Any, **masks: Any) -> Any:
+    def _strided_slice_assign(
+        self, begin: Any, end: Any, strides: Any, value: Any, **masks: Any
+    ) -> Any:
         """What `s[key].assign(value)` calls, where `key` holds tensors."""
         masks.pop("name", None)
         places = tf.strided_slice(self._places(), begin, end, strides, **masks)
@@ -226,12 +257,19 @@ class DeferredVariable(keras.Variable):
     """A Keras variable with updates that wait until it is read, written or saved."""
 
     catch_up: Callable[[], None]
+    catch_up_region: Callable[[Region], None]
 
     @classmethod
-    def adopt(cls, variable: keras.Variable, catch_up: Callable[[], None]) -> None:
+    def adopt(
+        cls,
+        variable: keras.Variable,
+        catch_up: Callable[[], None],
+        catch_up_region: Callable[[Region], None] | None = None,
+    ) -> None:
         """Makes `variable` call `catch_up` before any access. Keras has no hook for its class."""
         variable.__class__ = cls
         variable.catch_up = catch_up
+        variable.catch_up_region = catch_up_region or (lambda _: catch_up())
 
     def _make_current(self) -> None:
         if self._value is None:

@@ -243,7 +243,9 @@ class Region:
         parent_shape, indices = tuple(config["parent_shape"]), config["indices"]
         count = len(config["index_axes"])
         if indices is not None:
-            indices = np.array(indices, np.int64).reshape(-1 if count == 1 else (len(indices), count))
+            indices = np.array(indices, np.int64).reshape(
+                -1 if count == 1 else (len(indices), count)
+            )
         return Region(
             parent_shape,
             ranges_from_bounds(parent_shape, *config["bounds"]),
@@ -267,7 +269,9 @@ class Region:
         parts = []
         for axis, taken in enumerate(self.ranges):
             if axis in self.index_axes:
-                column = self.indices.reshape(-1, len(self.index_axes))[:, self.index_axes.index(axis)]
+                column = self.indices.reshape(-1, len(self.index_axes))[
+                    :, self.index_axes.index(axis)
+                ]
                 parts.append(np.array2string(column, separator=",", threshold=8).replace(" ", ""))
             elif axis not in self.axes and taken:
                 parts.append(str(taken[0]))

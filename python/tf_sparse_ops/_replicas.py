@@ -61,7 +61,7 @@ def beside(variable: Any) -> Iterator[None]:
     variable = _internals.stored(variable)
     strategy = _internals.strategy_of(variable)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(tf.init_scope())
+        stack.enter_context(_internals.creation_scope())
         if strategy is not None and not tf.distribute.has_strategy():
             stack.enter_context(strategy.scope())
         if variable is not None:

@@ -100,7 +100,9 @@ def choose(parent: Any, key: Any, indices: Any, axis: int) -> tuple[Region, Movi
             "Take the fixed part first: SliceVariable(SliceVariable(parent, key), indices=ids)."
         )
     if not tf.as_dtype(source.dtype).is_integer:
-        raise TypeError(f"indices must be integers, but has dtype {tf.as_dtype(source.dtype).name}.")
+        raise TypeError(
+            f"indices must be integers, but has dtype {tf.as_dtype(source.dtype).name}."
+        )
     return base, Moving(source, tensors[0])
 
 
@@ -133,7 +135,13 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
 
     @_plain_python
     def __init__(
-        self, parent: Any, key: Any = None, *, indices: Any = None, axis: int = 0, name: str | None = None
+        self,
+        parent: Any,
+        key: Any = None,
+        *,
+        indices: Any = None,
+        axis: int = 0,
+        name: str | None = None,
     ) -> None:
         root = root_of(parent)
         key = ... if key is None and indices is None else key
@@ -183,7 +191,9 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         constraint, region = self._origin.constraint, self._region
         if constraint is None or not region.is_box or self._moving is not None:
             return constraint
-        return lambda values: region.from_box(constraint(region.to_box(tf.convert_to_tensor(values))))
+        return lambda values: region.from_box(
+            constraint(region.to_box(tf.convert_to_tensor(values)))
+        )
 
     dtype = property(lambda self: self._root.dtype)
     device = property(lambda self: self._root.device)
@@ -198,13 +208,13 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         return self._root.is_initialized(name)
 
     def _view(self) -> View:
-        if isinstance(self._origin, DeferredVariable):
-            self._origin.catch_up()
         view = View(self._root.handle, self.dtype, self._region)
-        if self._moving is None:
-            return view
-        axis = self._moving.axis
-        return view.take(self._moving.ids(self._region.shape[axis]), axis)
+        if self._moving is not None:
+            axis = self._moving.axis
+            view = view.take(self._moving.ids(self._region.shape[axis]), axis)
+        if isinstance(self._origin, DeferredVariable):
+            self._origin.catch_up_region(view.region)
+        return view
 
     def _read(self, view: View, token: tf.Tensor | None = None) -> tf.Tensor:
         _internals.variable_accessed(self._root)
@@ -272,17 +282,23 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         return _Written.of(self, op) if read_value else op
 
     @_plain_python
-    def assign(self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True) -> Any:
+    def assign(
+        self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
+    ) -> Any:
         """Sets the slice's elements of the parent."""
         return self._write(self._view(), value, "set", read_value)
 
     @_plain_python
-    def assign_add(self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True) -> Any:
+    def assign_add(
+        self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
+    ) -> Any:
         """Adds to the slice's elements of the parent."""
         return self._write(self._view(), delta, "add", read_value)
 
     @_plain_python
-    def assign_sub(self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True) -> Any:
+    def assign_sub(
+        self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
+    ) -> Any:
         """Subtracts from the slice's elements of the parent."""
         return self._write(self._view(), delta, "sub", read_value)
 
@@ -355,7 +371,9 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         return self._combine(sparse_delta, tf.maximum, tf.math.unsorted_segment_max)
 
     @_plain_python
-    def batch_scatter_update(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
+    def batch_scatter_update(
+        self, sparse_delta: Any, use_locking: Any = None, name: Any = None
+    ) -> Any:
         """Sets elements along the last axis of the indices, for each of their leading positions."""
         ids = _ids.as_ids(sparse_delta.indices)
         places = tf.gather(self._places(), ids, batch_dims=ids.shape.rank - 1)

@@ -21,7 +21,11 @@ from tf_sparse_ops._ops import View
 from tf_sparse_ops._protocols import SliceHandle
 
 _APPLY = re.compile(r"Resource(?:Sparse)?Apply(\w+)")
-_SCATTERS = {"ResourceScatterAdd": "add", "ResourceScatterSub": "sub", "ResourceScatterUpdate": "set"}
+_SCATTERS = {
+    "ResourceScatterAdd": "add",
+    "ResourceScatterSub": "sub",
+    "ResourceScatterUpdate": "set",
+}
 
 
 def _apply(rule: str, arguments: dict[str, Any]) -> Any:
@@ -29,9 +33,12 @@ def _apply(rule: str, arguments: dict[str, Any]) -> Any:
     var = arguments.pop("var").fixed_view()
     shape = var.region.shape
     slots = [
-        View(arguments.pop(name), var.dtype, var.region.whole(shape)) for name in names.variables[1:]
+        View(arguments.pop(name), var.dtype, var.region.whole(shape))
+        for name in names.variables[1:]
     ]
-    gradient = tf.convert_to_tensor(arguments.pop("grad" if "grad" in arguments else "delta"), var.dtype)
+    gradient = tf.convert_to_tensor(
+        arguments.pop("grad" if "grad" in arguments else "delta"), var.dtype
+    )
     if "indices" in arguments:
         gradient = Rows.of(tf.IndexedSlices(gradient, arguments.pop("indices")), shape)
     arguments = {

@@ -65,7 +65,11 @@ def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
         index_vector_dim=windows.starts.shape.rank - 1,
     )
     values = gen_xla_ops.xla_gather(
-        tensor, windows.starts, tf.constant(windows.sizes, tf.int64), numbers.SerializeToString(), False
+        tensor,
+        windows.starts,
+        tf.constant(windows.sizes, tf.int64),
+        numbers.SerializeToString(),
+        False,
     )
     values = windows.orient(reshape(values, region.op_shape()))
     if not region.is_static:  # XLA clamps an id to the nearest row.

@@ -13,6 +13,6 @@ def __getattr__(name: str) -> Any:
     if name != "LazyAdam":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # Only this class needs tf_keras, which is not a dependency.
-    from tf_sparse_ops.compat._addons import LazyAdam  # noqa: PLC0415
+    from tf_sparse_ops.compat._addons import LazyAdam
 
     return LazyAdam

@@ -12,7 +12,9 @@ from tf_sparse_ops._ops import View, float64
 from tf_sparse_ops._protocols import SliceHandle
 
 
-def lazy_adam(var: Any, slots: Sequence[Any], grad: Any, indices: Any, **hyperparameters: Any) -> Any:
+def lazy_adam(
+    var: Any, slots: Sequence[Any], grad: Any, indices: Any, **hyperparameters: Any
+) -> Any:
     """Adam, or with a third slot AMSGrad, on the rows `indices`. Returns the op in a graph."""
     # Inside a strategy's update, `handle` is that of the copy being updated.
     shape, handle = tuple(var.shape), var.handle

@@ -18,7 +18,7 @@ class Accumulator:
 
     def __init__(self, total: keras.Variable, axis: int, add_variable: Callable[..., Any]) -> None:
         self._total, self._axis = total, axis
-        self._size = total.shape[axis] if total.shape else 0
+        self._size = max(total.shape[axis], 1) if total.ndim else 1
         with _replicas.beside(total):
             # The list is float64, which holds any id exactly, so that the slice ops can work on it.
             self._ids = add_variable([self._size], dtype="float64", name=f"{total.name}_ids")

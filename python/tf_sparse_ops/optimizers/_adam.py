@@ -49,7 +49,9 @@ class _FusedAdam(FusedOptimizer):
     def _settings(self) -> tuple[float, float, float]:
         settings = (self.beta_1, self.beta_2, self.epsilon)
         if any(tf.is_tensor(x) or callable(x) for x in settings):
-            raise ValueError(f"Exact mode needs plain numbers for the betas and epsilon, {_USE_LAZY}")
+            raise ValueError(
+                f"Exact mode needs plain numbers for the betas and epsilon, {_USE_LAZY}"
+            )
         return settings
 
     def build(self, variables: Sequence[Any]) -> None:
@@ -64,7 +66,9 @@ class _FusedAdam(FusedOptimizer):
             slots = self._find(variables[i]).slots
             table.attach(self, slots["momentum"], slots["velocity"], self._settings())
 
-    def _check(self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]) -> None:
+    def _check(
+        self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
+    ) -> None:
         super()._check(trained, gradients, variables)
         if self.sparse_mode != "exact":
             return
@@ -84,11 +88,12 @@ class _FusedAdam(FusedOptimizer):
             if table is not None:
                 table.check_owner(self, self._settings())
 
-    def _update(self, trained: Trained, gradient: Gradient, rule: Rule, decay: tf.Tensor) -> None:
+    def _before_update(self, trained: Trained, gradient: Gradient) -> None:
         table = self._table(trained.variable)
-        if table is not None:
+        if table is None:
+            super()._before_update(trained, gradient)
+        else:
             table.begin_step(gradient)
-        super()._update(trained, gradient, rule, decay)
 
     def _end_update(self, trained: Trained, rule: Rule, decay: tf.Tensor) -> None:
         table = self._table(trained.variable)

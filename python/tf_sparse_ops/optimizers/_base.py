@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_sparse_ops import _ids, _internals, _replicas
 from tf_sparse_ops._apply import Gradient, Rows, Rule
+from tf_sparse_ops._exact_table import table_of
 from tf_sparse_ops._internals import OptimizerState
 from tf_sparse_ops._ops import arithmetic_type, float64, widen
 from tf_sparse_ops._slice_variable import SliceVariable
@@ -113,13 +114,16 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             book.trained.setdefault(self._var_key(variable), trained)
         targets = [trained.variable for trained in book.trained.values()]
         inherit_exclusions(self, targets)
-        with tf.init_scope():
+        with _internals.creation_scope():
             self._build_slots(targets)
             for trained in book.trained.values():
                 if "average" in trained.slots:
                     book.clock = book.clock or Clock(OptimizerState(self).calls)
                     trained.average = Average(
-                        trained.variable, trained.slots["average"], trained.axis, book.clock,
+                        trained.variable,
+                        trained.slots["average"],
+                        trained.axis,
+                        book.clock,
                         self.ema_momentum,
                     )
                 if "gradient_accumulator" in trained.slots:
@@ -157,7 +161,9 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         self._check(trained, gradients, variables)
 
         if self.loss_scale_factor is not None:
-            gradients = [map_values(g, lambda x: widen(x) / self.loss_scale_factor) for g in gradients]
+            gradients = [
+                map_values(g, lambda x: widen(x) / self.loss_scale_factor) for g in gradients
+            ]
         if not self.gradient_accumulation_steps:
             gradients = _preparation.clip(self, gradients)
         gradients = _preparation.all_reduce(gradients, [t.variable for t in trained])
@@ -207,7 +213,9 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             )
         return trained
 
-    def _check(self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]) -> None:
+    def _check(
+        self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
+    ) -> None:
         """Raises for what cannot be done, before anything is."""
         for one, gradient, variable in zip(trained, gradients, variables, strict=True):
             if moving_of(variable) and trained.count(one) > 1:
@@ -245,7 +253,9 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                 due = tf.equal((iterations + 1) % self.ema_overwrite_frequency, 0)
                 tf.cond(due, self._overwrite_with_averages, lambda: None)
 
-    def _begin_update(self, trained: list[Trained], iterations: tf.Tensor) -> tuple[Rule, list[Any]]:
+    def _begin_update(
+        self, trained: list[Trained], iterations: tf.Tensor
+    ) -> tuple[Rule, list[Any]]:
         """The rule, and the weight decay of each variable."""
         rule = self._rule(float64(self.learning_rate), float64(iterations) + 1)
         none, some = float64(0), float64(0 if self.weight_decay is None else self.weight_decay)
@@ -277,6 +287,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
 
     def _update(self, trained: Trained, gradient: Gradient, rule: Rule, decay: tf.Tensor) -> None:
         """Decays, updates and constrains what `gradient` is for."""
+        self._before_update(trained, gradient)
         view, constraint = _replicas.view(trained.variable), trained.variable.constraint
         rows = gradient if isinstance(gradient, Rows) else None
         changed = None if rows is None or _spans(constraint, rows) else rows
@@ -292,6 +303,14 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                 view = changed.within(view)
                 constraint = getattr(trained.variable, "_origin", trained.variable).constraint
             view.write(constraint(view.read()), settled=True)
+
+    def _before_update(self, trained: Trained, gradient: Gradient) -> None:
+        """An exact optimizer that trained this table may have left steps pending."""
+        if table := table_of(getattr(trained.variable, "_origin", trained.variable)):
+            view = _replicas.view(trained.variable)
+            table.catch_up_region(
+                (gradient.within(view) if isinstance(gradient, Rows) else view).region
+            )
 
     def _end_update(self, trained: Trained, rule: Rule, decay: tf.Tensor) -> None:
         """Called once per update for each variable, after `_update` has covered its gradient."""

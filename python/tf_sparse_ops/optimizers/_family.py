@@ -31,7 +31,9 @@ class SGD(FusedOptimizer, keras.optimizers.SGD):
         if not self.momentum:
             return Rule("GradientDescent", {"alpha": lr})
         momentum = float64(self.momentum)
-        return Rule("KerasMomentum", {"lr": lr, "momentum": momentum, "use_nesterov": self.nesterov})
+        return Rule(
+            "KerasMomentum", {"lr": lr, "momentum": momentum, "use_nesterov": self.nesterov}
+        )
 
 
 @register
@@ -67,7 +69,9 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
         product = float64(stored) * mu
         stored.assign(tf.cast(product, stored.dtype))
         schedule = {"mu": mu, "mu_next": mu_next, "mu_product": product}
-        return Rule("Nadam", {"lr": lr, "beta2_power": shared["beta2"] ** step, **schedule, **shared})
+        return Rule(
+            "Nadam", {"lr": lr, "beta2_power": shared["beta2"] ** step, **schedule, **shared}
+        )
 
 
 @register
@@ -109,7 +113,9 @@ class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
         return ["accumulated_grad", "accumulated_delta_var"]
 
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
-        return Rule("Adadelta", {"lr": lr, "rho": float64(self.rho), "epsilon": float64(self.epsilon)})
+        return Rule(
+            "Adadelta", {"lr": lr, "rho": float64(self.rho), "epsilon": float64(self.epsilon)}
+        )
 
 
 @register
@@ -117,7 +123,9 @@ class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
     """`keras.optimizers.RMSprop`, fused, and lazy on sparse gradients."""
 
     def _slot_names(self) -> Sequence[str]:
-        return ["average_gradient"] * self.centered + ["velocity"] + ["momentum"] * (self.momentum > 0)
+        return (
+            ["average_gradient"] * self.centered + ["velocity"] + ["momentum"] * (self.momentum > 0)
+        )
 
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
         name = "CenteredRMSProp" if self.centered else "RMSProp"
@@ -153,4 +161,6 @@ class Lion(FusedOptimizer, keras.optimizers.Lion):
         return ["momentum"]
 
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
-        return Rule("Lion", {"lr": lr, "beta1": float64(self.beta_1), "beta2": float64(self.beta_2)})
+        return Rule(
+            "Lion", {"lr": lr, "beta1": float64(self.beta_1), "beta2": float64(self.beta_2)}
+        )

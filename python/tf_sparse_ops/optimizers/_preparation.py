@@ -109,7 +109,10 @@ def all_reduce(gradients: list[Gradient], targets: Sequence[Any]) -> list[Gradie
         if isinstance(gradient, Rows):
             shape = list(target.shape)
             shape.insert(0, shape.pop(gradient.axis))
-            values, ids = move_axis(gradient.values, gradient.axis, 0), tf.cast(gradient.ids, tf.int64)
+            values, ids = (
+                move_axis(gradient.values, gradient.axis, 0),
+                tf.cast(gradient.ids, tf.int64),
+            )
             sent.append(tf.IndexedSlices(values, ids, tf.constant(shape, tf.int64)))
         else:
             sent.append(gradient)

@@ -46,9 +46,12 @@ class SavedState:
             return
         self._waiting = None
         # Before its first step an optimizer has only scalars: its counter and its learning rate.
-        never_ran = count <= 2 and count < len(variables) and all(
-            store[str(i)].shape == () for i in range(count)
-        ) and not any(np.array(store[key]) for key in keys if key == "0")
+        never_ran = (
+            count <= 2
+            and count < len(variables)
+            and all(store[str(i)].shape == () for i in range(count))
+            and not any(np.array(store[key]) for key in keys if key == "0")
+        )
         if never_ran:
             variables = variables[:count]
         elif not np.array_equal(store[_REGIONS] if _REGIONS in keys else [], _digests(trained)):

@@ -126,8 +126,10 @@ class SliceOptimizer(keras.optimizers.Optimizer):
                 )
         book.weights = weights
         book.trained = [part for weight in weights for part in self._parts(weight)]
-        inherit_exclusions(self.inner_optimizer, [v for v in book.trained if not getattr(v, "_moving", None)])
-        with tf.init_scope():
+        inherit_exclusions(
+            self.inner_optimizer, [v for v in book.trained if not getattr(v, "_moving", None)]
+        )
+        with _internals.creation_scope():
             self.inner_optimizer.build(book.trained)
             super().build(weights)
             book.saved.finish(self, self._fixed())
@@ -248,5 +250,7 @@ def _cut(grad: Any, weight: Any, part: SliceVariable) -> tf.Tensor:
     elif not isinstance(grad, tf.IndexedSlices):
         grad = tf.convert_to_tensor(grad, dtype_hint=part.dtype)
         if not grad.shape.is_compatible_with(shape):
-            raise ValueError(f"The gradient has shape {grad.shape}, but {_label(weight)} has {shape}.")
+            raise ValueError(
+                f"The gradient has shape {grad.shape}, but {_label(weight)} has {shape}."
+            )
     return _gradients.cut(grad, part._view().region)

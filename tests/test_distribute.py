@@ -1,0 +1,206 @@
+"""Slices, lazy and exact updates under tf.distribute, against a run in one process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import cluster
+import keras
+import numpy as np
+import portpicker
+import pytest
+import support
+import tensorflow as tf
+from support import assert_close, assert_same_bits, assert_untouched_outside, random
+
+import tf_sparse_ops as tso
+
+
+@pytest.fixture(scope="module")
+def mirrored():
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_two_replicas_make_one_update_with_the_sum(mirrored, compiled):
+    with mirrored.scope():
+        table, optimizer = tf.Variable(tf.ones([3, 1])), tso.optimizers.Adagrad(1.0, 9.0)
+
+    def step(value):
+        optimizer.apply([tf.IndexedSlices(value, tf.constant([1]))], [table])
+
+    values = mirrored.experimental_distribute_values_from_function(
+        lambda context: tf.constant([[1.0 + 2 * context.replica_id_in_sync_group]])
+    )
+    (tf.function if compiled else lambda f: f)(lambda: mirrored.run(step, [values]))()
+    assert_close(table.values[0], [[1], [1 - 4 / 5], [1]])
+    assert_same_bits(*table.values)
+    assert [int(copy) for copy in optimizer.iterations.value.values] == [1, 1]
+
+
+@pytest.mark.parametrize("kind", [*cluster.KINDS, "options", "moving"])
+def test_mirrored_fit_equals_one_device(mirrored, kind):
+    def fit(strategy):
+        with strategy.scope():
+            model = cluster.build(kind)
+            model.compile(model.optimizer, "mse", jit_compile=False)
+        ids, targets = map(np.concatenate, zip(*map(cluster.batch, range(6)), strict=True))
+        model.fit(ids, targets, cluster.BATCH, shuffle=False, verbose=0)
+        return model
+
+    model = fit(mirrored)
+    for weight, expected in zip(
+        model.weights, fit(tf.distribute.get_strategy()).weights, strict=True
+    ):
+        assert_close(weight.numpy(), expected.numpy(), 1e-4)
+        assert_same_bits(*weight.value.values)
+
+
+@pytest.mark.parametrize(
+    "cls", [tso.optimizers.Adam, keras.optimizers.Adam, tf.compat.v1.train.AdamOptimizer]
+)
+def test_a_mirrored_slice_trains_and_resumes(mirrored, tmp_path, cls):
+    def make(strategy, scale):
+        with strategy.scope():
+            parent, optimizer = tf.Variable(random((4, 3))), cls(0.1, epsilon=1.0)
+            view = tso.SliceVariable(parent, np.s_[::2, [2, 0]])
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = scale * tf.reduce_sum(view**3)
+            optimizer.apply_gradients([(tape.gradient(loss, view), view)])
+
+        return (
+            parent,
+            tf.function(lambda: strategy.run(step)),
+            tf.train.Checkpoint(p=parent, o=optimizer, s=view),
+        )
+
+    expected, step, _ = make(tf.distribute.get_strategy(), 2.0)
+    step(), step()
+    _, step, checkpoint = make(mirrored, 1.0)
+    step()
+    parent, step, fresh = make(mirrored, 1.0)
+    if cls is not tso.optimizers.Adam:  # These defer a restore to the first replica only.
+        step()
+    fresh.read(checkpoint.write(tmp_path / "c"))
+    step()
+    assert_close(parent, expected)
+    assert_same_bits(*parent.values)
+    assert_untouched_outside(parent.values[0], random((4, 3)), np.s_[::2, [2, 0]])
+
+
+def test_exact_mode_built_inside_a_replica(mirrored):
+    with mirrored.scope():
+        layer = tso.layers.Embedding(200, 1, embeddings_initializer="ones")
+        layer.build()
+        optimizer = tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = layer(tf.constant([0]))
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    compiled = tf.function(lambda: mirrored.run(step))
+    for _ in range(3):
+        compiled()
+    optimizer.finalize_variable_values()
+    for copy in layer.embeddings.value.values:
+        assert_close(copy[1:], np.full((199, 1), 0.857375), 1e-6)
+
+
+def test_sparse_gradients_stay_sparse_between_replicas(mirrored):
+    with mirrored.scope():
+        table, optimizer = tf.Variable(tf.ones([5000, 2])), tso.optimizers.Adam(clipnorm=1.0)
+        optimizer.build([table])
+    gradient = tf.IndexedSlices(tf.ones([3, 2]), tf.constant([1, 2, 1]), tf.constant([5000, 2]))
+    step = tf.function(lambda: mirrored.run(lambda: optimizer.apply([gradient], [table])))
+    assert support.largest_output(step) <= 12
+
+
+class Cluster:
+    """Processes on loopback that run `cluster.py`."""
+
+    def __init__(self, folder, **jobs):
+        self.folder, self.processes = folder, []
+        self.spec = {
+            job: [f"localhost:{portpicker.pick_unused_port()}" for _ in range(n)]
+            for job, n in jobs.items()
+        }
+
+    def start(self, job, index, *arguments):
+        config = json.dumps({"cluster": self.spec, "task": {"type": job, "index": index}})
+        with (self.folder / f"{job}{index}.log").open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, cluster.__file__, self.folder, *arguments],
+                env=os.environ
+                | {"TF_CONFIG": config, "CUDA_VISIBLE_DEVICES": "", "no_proxy": "localhost"},
+                stdout=log,
+                stderr=log,
+            )
+        self.processes.append(process)
+        return process
+
+    def logs(self):
+        return "\n".join(
+            f"{path.name}: {path.read_text()[-3000:]}" for path in self.folder.glob("*.log")
+        )
+
+    def wait(self, condition):
+        deadline = time.monotonic() + 200
+        while not condition():
+            failed = any(process.poll() not in (None, 0) for process in self.processes)
+            assert not failed, self.logs()
+            assert time.monotonic() < deadline, self.logs()
+            time.sleep(0.1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+def assert_equals_one_process(folder, kinds, name):
+    for kind in kinds:
+        model = cluster.build(kind)
+        for step in range(cluster.STEPS):
+            cluster.train_step(model, *cluster.batch(step))
+        with np.load(folder / f"{kind}-{name}.npz") as saved:
+            for actual, expected in zip(saved.values(), model.get_weights(), strict=True):
+                assert_close(actual, expected, 1e-4)
+
+
+def test_two_workers_resume_after_one_is_killed(tmp_path):
+    with Cluster(tmp_path, worker=2) as first:
+        workers = [first.start("worker", i, "multi_worker", "stall") for i in range(2)]
+        first.wait((tmp_path / "stalled").exists)
+        workers[1].kill()
+        assert workers[1].wait() == -signal.SIGKILL
+    with Cluster(tmp_path, worker=2) as second:
+        workers = [second.start("worker", i, "multi_worker") for i in range(2)]
+        second.wait(lambda: all(worker.poll() == 0 for worker in workers))
+        assert "Resuming at step 3" in second.logs()
+    for worker in range(2):
+        assert_equals_one_process(tmp_path, cluster.KINDS, f"worker{worker}")
+
+
+def test_a_table_sharded_over_two_parameter_servers(tmp_path):
+    with Cluster(tmp_path, chief=1, worker=1, ps=2) as running:
+        for job, index in [("ps", 0), ("ps", 1), ("worker", 0)]:
+            running.start(job, index, "serve")
+        chief = running.start("chief", 0, "coordinate")
+        running.wait(lambda: chief.poll() == 0)
+    with np.load(tmp_path / "sharded.npz") as saved:
+        for name, expected in cluster.ShardedProblem().run_alone().items():
+            assert_close(saved[name], expected, 1e-4)
+        assert [device.split("/device")[0] for device in saved["update_devices"]] == [
+            f"/job:ps/replica:0/task:{task}" for task in range(2)
+        ]
+        assert saved["largest_sent"] <= cluster.BATCH * 4
+    assert_equals_one_process(tmp_path, ["slices", "lazy"], "chief")

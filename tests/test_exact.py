@@ -1,0 +1,316 @@
+"""Exact sparse Adam against dense Adam."""
+
+import keras
+import numpy as np
+import pytest
+import support
+import tensorflow as tf
+from support import assert_close, assert_same_bits, random
+
+import tf_sparse_ops as tso
+
+
+def embedding(values, layer=tso.layers.Embedding, **options):
+    made = layer(*values.shape, dtype=values.dtype.name, **options)
+    made.build()
+    made.embeddings.assign(values)
+    return made
+
+
+def stepper(layer, optimizer, dense=False):
+    """A step that pulls each row towards a target, so that stale reads change the gradient."""
+
+    def step(ids, targets):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum((layer(ids) - targets) ** 2) / 2
+        gradient = tape.gradient(loss, layer.embeddings)
+        optimizer.apply([tf.convert_to_tensor(gradient) if dense else gradient], [layer.embeddings])
+
+    return step
+
+
+def batches(steps, rows, width, count=8, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    ids = (rng.zipf(1.1, (steps, count)) - 1) % rows
+    return list(zip(ids, rng.standard_normal((steps, count, width)).astype(dtype), strict=True))
+
+
+def dense_adamw(table, data, rates, beta_1=0.9, beta_2=0.999, epsilon=1e-7, weight_decay=0.0):
+    table = table.astype(np.float64)
+    m, v = np.zeros_like(table), np.zeros_like(table)
+    for t, ((ids, targets), lr) in enumerate(zip(data, rates, strict=True), 1):
+        gradient = np.zeros_like(table)
+        np.add.at(gradient, ids, table[ids] - targets)
+        m, v = beta_1 * m + (1 - beta_1) * gradient, beta_2 * v + (1 - beta_2) * gradient**2
+        table = table * (1 - lr * weight_decay)
+        table -= lr * np.sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (np.sqrt(v) + epsilon)
+    return table
+
+
+def distance(actual, expected):
+    return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+
+
+def train(step, data):
+    for batch in data:
+        step(*map(tf.constant, batch))
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_2000_steps_with_a_schedule_and_decay(device, xla):
+    before, data = random((3000, 8)), batches(2000, 3000, 8, 32)
+    schedule = keras.optimizers.schedules.CosineDecay(0.01, 2000)
+    layer, optimizer = embedding(before), tso.optimizers.AdamW(schedule, 0.05, sparse_mode="exact")
+    train(tf.function(stepper(layer, optimizer), jit_compile=xla), data)
+    rates = 0.005 * (1 + np.cos(np.pi * np.arange(2000) / 2000))
+    assert (
+        distance(layer.get_weights()[0], dense_adamw(before, data, rates, weight_decay=0.05)) < 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(
+            {"beta_1": a, "beta_2": b}
+            for a, b in [(0.9, 0.95), (0.9, 0.98), (0.99, 0.999), (0.95, 0.9), (0.0, 0.5)]
+        ),
+        {"beta_1": 0.5, "beta_2": 0.0, "epsilon": 1.0},
+        {"epsilon": 0.1},
+        {"epsilon": 1e-12},
+    ],
+    ids=str,
+)
+def test_any_betas_and_epsilon(device, options):
+    before, data = random((2000, 3), dtype=np.float64), batches(400, 2000, 3, dtype=np.float64)
+    layer = embedding(before)
+    optimizer = tso.optimizers.AdamW(2**-7, 0.25, sparse_mode="exact", **options)
+    train(tf.function(stepper(layer, optimizer)), data)
+    expected = dense_adamw(before, data, [2**-7] * 400, weight_decay=0.25, **options)
+    assert distance(layer.embeddings.numpy(), expected) < 1e-6
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("lazy", 1), ("exact", 0.857375)])
+def test_a_row_that_no_batch_names(device, run, mode, expected):
+    layer = embedding(np.ones((200, 1), np.float32))
+    step = run(stepper(layer, tso.optimizers.AdamW(0.1, 0.5, sparse_mode=mode)))
+    train(step, [([0], [[0.0]])] * 3)
+    assert_close(run(layer)(tf.constant([150])), [[expected]], 1e-6)
+    assert_close(layer.get_weights()[0][1:], np.full((199, 1), expected), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"global_clipnorm": 1.0}, {"clipvalue": 0.5}, {"gradient_accumulation_steps": 3}],
+    ids=str,
+)
+def test_options_match_keras_on_the_densified_gradient(device, run, options):
+    before, data = random((200, 3)), batches(14, 200, 3)
+    layer, stock = embedding(before), embedding(before, keras.layers.Embedding)
+    train(run(stepper(layer, tso.optimizers.AdamW(0.1, 0.1, sparse_mode="exact", **options))), data)
+    train(stepper(stock, keras.optimizers.AdamW(0.1, 0.1, **options), dense=True), data)
+    assert_close(layer.embeddings.numpy(), stock.embeddings.numpy(), 1e-4)
+
+
+IDS = np.random.default_rng(0).integers(0, 300, (48, 2))
+EVERY_ID = np.arange(300).reshape(-1, 2)
+
+
+class DenseAdamW(keras.optimizers.AdamW):
+    def apply(self, grads, variables):
+        super().apply(list(map(tf.convert_to_tensor, grads)), variables)
+
+
+def models(**options):
+    """An exact model and its dense twin."""
+    pairs = [
+        (tso.layers.Embedding, tso.optimizers.AdamW(0.1, 0.1, sparse_mode="exact")),
+        (keras.layers.Embedding, DenseAdamW(0.1, 0.1)),
+    ]
+    for layer, optimizer in pairs:
+        head = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential(
+            [keras.Input([2], dtype="int32"), embedding(random((300, 3)), layer), head]
+        )
+        model.compile(optimizer, "mse", **options)
+        yield model
+
+
+def through_file(model, path):
+    if path.suffix == ".keras":
+        model.save(path)
+        return keras.models.load_model(path, compile=False).get_weights()[0]
+    fresh = next(models())
+    if path.suffix == ".h5":
+        model.save_weights(path)
+        fresh.load_weights(path)
+    else:
+        tf.train.Checkpoint(model=fresh).read(
+            tf.train.Checkpoint(model=model).write(path)
+        ).expect_partial()
+    return fresh.get_weights()[0]
+
+
+READERS = {
+    "get_weights": lambda model, _: model.get_weights()[0],
+    "tensor": lambda model, _: tf.convert_to_tensor(model.weights[0]),
+    "function": lambda model, _: tf.function(lambda: model.weights[0] * 1)(),
+    "xla": lambda model, _: tf.function(lambda: model.weights[0] * 1, jit_compile=True)(),
+    "gather": lambda model, _: tf.gather(model.weights[0], EVERY_ID),
+    "lookup": lambda model, _: tf.nn.embedding_lookup(model.weights[0], EVERY_ID),
+    "slice": lambda model, _: tso.SliceVariable(model.weights[0], np.s_[::2]).numpy(),
+    "predict": lambda model, _: model.predict(EVERY_ID, verbose=0),
+    "evaluate": lambda model, _: model.evaluate(EVERY_ID, np.ones((150, 2, 1)), verbose=0),
+    "slot": lambda model, _: model.optimizer.variables[2].numpy(),
+    "keras": lambda model, folder: through_file(model, folder / "m.keras"),
+    "h5": lambda model, folder: through_file(model, folder / "m.weights.h5"),
+    "checkpoint": lambda model, folder: through_file(model, folder / "c"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+@pytest.mark.parametrize("reader", READERS)
+def test_nobody_sees_stale_rows(tmp_path, reader):
+    exact, dense = models(jit_compile=False)
+    for model in (exact, dense):
+        model.predict(IDS, verbose=0)  # Traced before the optimizer exists.
+        for batch in np.split(IDS, 6):
+            model.train_on_batch(batch, np.ones((8, 2, 1)))
+    expected = (
+        dense.get_weights()[0]
+        if reader in ("keras", "h5", "checkpoint")
+        else READERS[reader](dense, None)
+    )
+    assert_close(READERS[reader](exact, tmp_path), expected, 1e-4)
+
+
+@pytest.mark.parametrize("route", ["export", "saved_model"])
+def test_an_export_is_current_and_needs_no_package(tmp_path, route):
+    exact, dense = models(jit_compile=False)
+    for model in (exact, dense):
+        for batch in np.split(IDS, 6):
+            model.train_on_batch(batch, np.ones((8, 2, 1)))
+    if route == "export":
+        exact.export(tmp_path / "m", verbose=False)
+    else:
+        module = tf.Module()
+        module.model = exact
+        module.serve = tf.function(exact, input_signature=[tf.TensorSpec([None, 2], tf.int32)])
+        tf.saved_model.save(module, tmp_path / "m")
+    support.run_python(
+        "import sys, numpy as np, tensorflow as tf; loaded = tf.saved_model.load(sys.argv[1] + '/m');"
+        "np.save(sys.argv[1] + '/y', loaded.serve(np.arange(300, dtype='int32').reshape(-1, 2)))",
+        tmp_path,
+    )
+    assert_close(np.load(tmp_path / "y.npy"), dense(EVERY_ID), 1e-4)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_fit_with_a_callback_that_changes_the_learning_rate(device, jit_compile):
+    exact, dense = models(jit_compile=jit_compile)
+    for model in (exact, dense):
+        callbacks = [
+            keras.callbacks.LearningRateScheduler(lambda epoch, _: [0.1, 0.0, 0.03][epoch])
+        ]
+        model.fit(IDS, np.ones((48, 2, 1)), 8, 3, verbose=0, shuffle=False, callbacks=callbacks)
+    assert_close(tso._internals.stored(exact.weights[0]), dense.get_weights()[0], 1e-4)
+
+
+def test_a_function_traced_before_the_optimizer_reads_current_rows(run):
+    layer = embedding(np.ones((200, 1), np.float32))
+    read = run(lambda: tf.reduce_max(layer.embeddings))
+    assert_close(read(), 1)
+    train(stepper(layer, tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")), [([0], [[0.0]])] * 3)
+    assert_close(read(), 0.857375, 1e-6)
+
+
+def test_assigning_the_table_discards_no_state_and_replays_none():
+    before, data = random((200, 3)), batches(8, 200, 3)
+    layer, stock = embedding(before), embedding(before, keras.layers.Embedding)
+    for table, optimizer in [
+        (layer, tso.optimizers.Adam(0.1, sparse_mode="exact")),
+        (stock, DenseAdamW(0.1, 0.0)),
+    ]:
+        train(stepper(table, optimizer), data[:4])
+        table.set_weights([random((200, 3), 5)])
+        train(stepper(table, optimizer), data[4:])
+    assert_close(layer.embeddings.numpy(), stock.embeddings.numpy(), 1e-4)
+
+
+@pytest.mark.parametrize("second", ["exact", "lazy", "stock", "sliced"])
+def test_another_optimizer_takes_over_from_the_present(run, second):
+    def make(table, exact):
+        if second == "sliced":
+            return tso.optimizers.SliceOptimizer(
+                tso.optimizers.SGD(0.1), [tso.SliceVariable(table, np.s_[:150])]
+            )
+        if second == "exact":
+            return (
+                tso.optimizers.AdamW(0.2, 0.5, sparse_mode="exact")
+                if exact
+                else DenseAdamW(0.2, 0.5)
+            )
+        return (tso.optimizers if second == "lazy" else keras.optimizers).SGD(0.1, weight_decay=0.5)
+
+    before, data = random((200, 3)), batches(8, 200, 3)
+    layer, stock = embedding(before), embedding(before, keras.layers.Embedding)
+    for table, first in [
+        (layer, tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")),
+        (stock, DenseAdamW(0.1, 0.5)),
+    ]:
+        train(stepper(table, first), data[:4])
+        train(run(stepper(table, make(table.embeddings, table is layer))), data[4:])
+    assert_close(layer.embeddings.numpy(), stock.embeddings.numpy(), 1e-4)
+
+
+def test_a_step_holds_nothing_the_size_of_the_table_and_state_stays_bounded():
+    layer, optimizer = embedding(random((40000, 4))), tso.optimizers.AdamW(sparse_mode="exact")
+    step, data = tf.function(stepper(layer, optimizer)), batches(300, 40000, 4)
+    train(step, data[:1])
+    history = layer.embeddings.exact_table._history.numpy().shape
+    train(step, data)
+    assert layer.embeddings.exact_table._history.numpy().shape == history
+    assert support.largest_output(step, *map(tf.constant, data[0])) < 10000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16", "bfloat16"])
+def test_the_layer_is_a_drop_in(device, run, dtype):
+    ours, stock = (
+        cls(7, 3, mask_zero=True, dtype=dtype, name="e")
+        for cls in (tso.layers.Embedding, keras.layers.Embedding)
+    )
+    stock.build()
+    ours.build()
+    ours.set_weights(stock.get_weights())
+    assert ours.get_config() == stock.get_config()
+    for ids in ([[0, 6], [-1, 2]], 3, [1.0, 2.0], np.zeros((0, 2), int)):
+        assert_same_bits(run(ours)(tf.constant(ids)), stock(tf.constant(ids)))
+    assert ours(tf.constant([[0, 6]]))._keras_mask.numpy().tolist() == [[False, True]]
+    assert (
+        ours(tf.ragged.constant([[1], [2, 3]])).to_list()
+        == stock(tf.ragged.constant([[1], [2, 3]])).to_list()
+    )
+
+
+@pytest.mark.parametrize("option", ["amsgrad", "use_ema"])
+def test_options_that_cannot_stay_exact_are_refused(option):
+    with pytest.raises(ValueError, match=rf"{option}.*lazy"):
+        tso.optimizers.Adam(sparse_mode="exact", **{option: True})
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        (keras.layers.Embedding, {}, r"tf_sparse_ops\.layers\.Embedding"),
+        (tso.layers.Embedding, {"embeddings_constraint": "non_neg"}, "constraint"),
+        (tso.layers.Embedding, {"embeddings_regularizer": "l2"}, "regularizer"),
+    ],
+)
+@pytest.mark.parametrize("eager", [False, True])
+def test_tables_that_cannot_catch_up_are_refused(layer, options, message, eager):
+    before = random((5, 2))
+    model = keras.Sequential([embedding(before, layer, **options)])
+    model.compile(tso.optimizers.Adam(sparse_mode="exact"), "mse", run_eagerly=eager)
+    with pytest.raises(ValueError, match=message):
+        model.fit(np.array([[1], [2]]), np.ones((2, 1, 2)), verbose=0)
+    assert_same_bits(model.get_weights()[0], before)

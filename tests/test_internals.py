@@ -1,0 +1,92 @@
+"""The private names that the package relies on. A failure here names what a release has moved."""
+
+import operator
+
+import keras
+import pytest
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+
+from tf_sparse_ops import _internals
+
+
+def restored_position(tmp_path):
+    path = tf.train.Checkpoint(absent=tf.Variable(1.0)).write(tmp_path / "c")
+    root = tf.train.Checkpoint()
+    root.read(path).expect_partial()
+    return root._deferred_dependencies["absent"][0]
+
+
+def mirrored_variable(_):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        return tf.Variable(1.0)
+
+
+def trackable(_):
+    variable = tf.Variable(1.0)
+    variable._maybe_initialize_trackable()
+    return variable
+
+
+NAMES = {
+    "variable": (
+        trackable,
+        "_unique_id _in_graph_mode _distribute_strategy _variable_call handle._id _deferred_dependencies "
+        "_unconditional_checkpoint_dependencies _handle_deferred_dependencies _lookup_dependency _trackable_children "
+        "_gather_saveables_for_checkpoint _export_to_saved_model_graph _write_object_proto _strided_slice_assign",
+    ),
+    "mirrored variable": (
+        mirrored_variable,
+        "_policy _get_on_device_or_primary _primary.handle._distributed_container",
+    ),
+    "restore": (
+        restored_position,
+        "proto_id checkpoint.object_by_proto_id checkpoint.object_graph_proto",
+    ),
+    "distribute_lib": (
+        lambda _: distribute_lib,
+        "_CrossReplicaThreadMode _push_per_thread_mode _pop_per_thread_mode",
+    ),
+    "replica context": (lambda _: tf.distribute.get_replica_context(), "_replica_id"),
+    "Keras variable": (
+        lambda _: keras.Variable(1.0),
+        "_value _path _direct_assign _trackable_children",
+    ),
+    "Keras optimizer": (
+        lambda _: keras.optimizers.SGD(),
+        "_iterations _var_key _use_weight_decay _overwrite_variables_directly_with_gradients",
+    ),
+    "XLA ops": (
+        lambda _: _internals.gen_xla_ops,
+        "xla_gather xla_scatter xla_optimization_barrier",
+    ),
+}
+
+
+@pytest.mark.parametrize("owner", NAMES)
+def test_private_names_exist(tmp_path, owner):
+    make, names = NAMES[owner]
+    instance, missing = make(tmp_path), []
+    for name in names.split():
+        try:
+            operator.attrgetter(name)(instance)
+        except AttributeError:
+            missing.append(name)
+    assert missing == [], (
+        f"This release's {owner} lacks these; see _internals.py and _protocols.py."
+    )
+
+
+def test_xla_tracing_is_recognized(run):
+    assert bool(run(lambda: tf.constant(_internals.in_xla()))()) == getattr(
+        run(print), "_jit_compile", False
+    )
+
+
+def test_keras_keeps_exclusions_where_we_look():
+    optimizer, (excluded, other) = keras.optimizers.AdamW(), [tf.Variable(1.0) for _ in range(2)]
+    optimizer.exclude_from_weight_decay([excluded])
+    state = _internals.OptimizerState(optimizer)
+    state.inherit_exclusion(other, excluded)
+    optimizer.build([other])
+    assert not state.decays(other)

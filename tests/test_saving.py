@@ -1,0 +1,156 @@
+"""Training resumes exactly, state is never dropped or misplaced, and models stay stock."""
+
+import keras
+import numpy as np
+import pytest
+import saved_models
+import support
+import tensorflow as tf
+import tf_keras
+from saved_models import KINDS, SAVED, build, train
+from support import assert_close, assert_same_bits, random
+
+import tf_sparse_ops as tso
+
+v1 = tf.compat.v1
+
+
+def assert_same_weights(model, other, kind):
+    for actual, expected in zip(model.get_weights(), other.get_weights(), strict=True):
+        # Saving brings deferred rows up to date, which rounds differently from doing so later.
+        (assert_close if kind in ("exact", "options") else assert_same_bits)(actual, expected)
+
+
+@pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "deferred"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_three_steps_saved_and_three_more_equal_six(tmp_path, kind, route):
+    saved_models.save(train(build(kind), range(3)), tmp_path, route)
+    resumed = train(saved_models.load(kind, tmp_path, route), range(3, 6))
+    straight = train(build(kind), range(6))
+    for model in (resumed, straight):
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+    assert_same_weights(resumed, straight, kind)
+
+
+@pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
+@pytest.mark.parametrize("kind", ["slices", "options", "exact"])
+def test_files_of_earlier_releases_open(kind, route):
+    resumed = train(saved_models.load(kind, SAVED / "1" / kind, route), range(3, 6))
+    assert_close(resumed.get_weights()[0], np.load(SAVED / "1" / kind / "after_six.npy"))
+
+
+def test_a_saved_graph_of_an_earlier_release_runs():
+    loaded = tf.saved_model.load(str(SAVED / "1" / "graph"))
+    loaded.step()
+    assert_close(loaded.table, [[1, 0.9, 0.9], [1, 1, 1], [1, 0.9, 0.9]], 1e-4)
+
+
+def test_a_model_saved_before_its_first_step(tmp_path):
+    build("slices").save(tmp_path / "model.keras")
+    resumed = train(keras.models.load_model(tmp_path / "model.keras"), range(3))
+    assert_same_weights(resumed, train(build("slices"), range(3)), "slices")
+
+
+@pytest.mark.parametrize("route", ["weights", "checkpoint", "deferred"])
+@pytest.mark.parametrize("kind", ["slices", "stock"])
+def test_state_of_another_region_is_refused(tmp_path, kind, route):
+    saved_models.save(train(build(kind), range(1)), tmp_path, route)
+    with pytest.raises(ValueError, match=r"other region"):
+        train(saved_models.load(kind, tmp_path, route, rows=[1, 2, 3]), range(1))
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize(
+    "cls",
+    [
+        v1.train.AdamOptimizer,
+        tf_keras.optimizers.legacy.Adam,
+        tf_keras.optimizers.Adam,
+        keras.optimizers.Adam,
+        tso.optimizers.Adam,
+    ],
+    ids=lambda cls: cls.__module__,
+)
+def test_a_checkpoint_keeps_the_slots_of_a_slice_that_it_was_not_given(tmp_path, cls, deferred):
+    def make(key=np.s_[1:, ::2]):
+        parent, optimizer = tf.Variable(random((3, 4))), cls(0.1)
+        view = tso.SliceVariable(parent, key)
+
+        def steps(numbers):
+            for i in numbers:
+                optimizer.apply_gradients([(tf.constant(random((2, 2), i)), view)])
+            return parent.numpy()
+
+        return tf.train.Checkpoint(parent=parent, optimizer=optimizer), steps
+
+    checkpoint, steps = make()
+    steps(range(3))
+    path = checkpoint.write(tmp_path / "c")
+    fresh, fresh_steps = make()
+    fresh_steps([] if deferred else [9])
+    fresh.read(path)
+    assert_same_bits(fresh_steps(range(3, 6)), steps(range(3, 6)))
+    with pytest.raises(ValueError, match="another region"):  # noqa: PT012
+        other, other_steps = make(np.s_[:2, ::2])
+        other_steps([] if deferred else [9])
+        other.read(path)
+        other_steps([3])
+
+
+@pytest.mark.parametrize(
+    "cls", [tf_keras.optimizers.legacy.SGD, keras.optimizers.SGD, tso.optimizers.SGD]
+)
+def test_the_parent_alone_can_be_restored_to_train_another_region(tmp_path, cls):
+    parents = [tf.Variable([1.0, 1.0]) for _ in range(2)]
+    views, optimizers = (
+        [tso.SliceVariable(p, i) for i, p in enumerate(parents)],
+        [cls(0.5, 0.5) for _ in parents],
+    )
+    optimizers[0].apply_gradients([(tf.ones([]), views[0])])
+    path = tf.train.Checkpoint(parent=parents[0], optimizer=optimizers[0]).write(tmp_path / "c")
+    tf.train.Checkpoint(parent=parents[1]).read(path).expect_partial()
+    optimizers[1].apply_gradients([(tf.ones([]), views[1])])
+    assert parents[1].numpy().tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("cls", [v1.train.AdamOptimizer, tso.compat.LazyAdamOptimizer])
+def test_the_v1_saver(tmp_path, cls):
+    def session_run(steps, key=np.s_[1:3], restore=False):
+        with tf.Graph().as_default(), v1.Session() as session:
+            parent = tf.Variable(random((4, 2)), name="parent")
+            view = tso.SliceVariable(parent, key)
+            op, saver = cls(0.1).minimize(tf.reduce_sum(view**4), var_list=[view]), v1.train.Saver()
+            session.run(v1.global_variables_initializer())
+            if restore:
+                saver.restore(session, str(tmp_path / "c"))
+            for _ in range(steps):
+                session.run(op)
+            saver.save(session, str(tmp_path / "c"))
+            return session.run(parent)
+
+    six = session_run(6)
+    assert (six[1:3] != random((4, 2))[1:3]).all()
+    session_run(3)
+    assert_same_bits(session_run(3, restore=True), six)
+    with pytest.raises(tf.errors.NotFoundError, match="parent_slice"):
+        session_run(1, np.s_[:2], restore=True)
+
+
+def test_a_trained_model_loads_without_this_package(tmp_path):
+    model = train(build("slices"), range(2))
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "exported", verbose=False)
+    tf.saved_model.save(model, tmp_path / "saved")
+    support.run_python(
+        """
+import sys
+sys.modules["tf_sparse_ops"] = None
+import keras, numpy as np, tensorflow as tf
+folder, ids = sys.argv[1], np.arange(12, dtype="int32").reshape(6, 2)
+model = keras.models.load_model(folder + "/model.keras", compile=False)
+exported, saved = (tf.saved_model.load(f"{folder}/{name}") for name in ("exported", "saved"))
+np.save(folder + "/y", [model(ids), exported.serve(ids), *saved.signatures["serving_default"](tf.constant(ids)).values()])
+""",
+        tmp_path,
+    )
+    assert_close(np.load(tmp_path / "y.npy"), [model(np.arange(12).reshape(6, 2))] * 3)
