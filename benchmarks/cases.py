@@ -1,0 +1,132 @@
+"""The cases, their contenders and their targets."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import tf_sparse_ops as tso
+from benchmarks import bare_loop, peers
+from benchmarks import contenders as tf_side
+from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Rows
+
+call = functools.partial
+
+
+@dataclasses.dataclass
+class Case:
+    """A comparison.
+
+    Attributes:
+        local: Makes each contender that runs in this process.
+        remote: A function of `peers` with its arguments, for each contender that needs PyTorch.
+        targets: The least speed-up of ours over a contender. 0.5 means at most twice its time.
+        tolerance: How far a contender's movement may be from ours, in relative norm.
+    """
+
+    local: dict[str, Callable[[], Any]]
+    remote: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    targets: dict[str, float] = dataclasses.field(default_factory=dict)
+    tolerance: float = 1e-3
+
+
+def _lazy_adam(work: Rows, dtype: tf.DType = tf.float32) -> dict[str, Any]:
+    return {
+        "ours": lambda: tf_side.sparse(work, tso.optimizers.Adam(LEARNING_RATE), dtype),
+        "tf_composed": call(tf_side.composed, work, dtype),
+    }
+
+
+def _adagrad(work: Rows, optimizer: Any, epsilon: float, rule: str, target: float) -> Case:
+    local = {"ours": lambda: tf_side.sparse(work, optimizer(LEARNING_RATE, 0.0, epsilon))}
+    return Case(local, {"fbgemm": (peers.fbgemm, work, rule)}, {"fbgemm": target})
+
+
+def _columns(work: Columns) -> dict[str, Any]:
+    return {"ours": call(tf_side.columns, work), "tf_contiguous": call(tf_side.contiguous, work)}
+
+
+def _train_on_batch(rows: int, xla: bool) -> Case:
+    large, small = Rows(rows, count=1024), Rows(rows // 100, count=1024)
+    step = call(tf_side.train_on_batch, xla=xla)
+    local = {
+        "ours": call(step, large, tso.optimizers.AdamW, agrees_for=1),
+        "ours_small_table": call(step, small, tso.optimizers.AdamW, agrees_for=0),
+        "keras": call(step, large, tf_side.DenseAdamW, agrees_for=1),
+    }
+    return Case(local, targets={"ours_small_table": 0.5})
+
+
+def _exact(work: Rows) -> Case:
+    def make(layers: Any, optimizer: Any, agrees_for: int, **options: Any) -> Any:
+        return lambda: tf_side.whole_step(work, layers.Embedding, optimizer(LEARNING_RATE, **options), agrees_for)
+
+    local = {
+        "ours": make(tso.layers, tso.optimizers.AdamW, 3, sparse_mode="exact"),
+        "ours_lazy": make(keras.layers, tso.optimizers.AdamW, 1),
+        "keras": make(keras.layers, tf_side.DenseAdamW, 3),
+    }
+    return Case(local, targets={"ours_lazy": 0.5, "keras": 50})
+
+
+def main_cases(shrink: int = 1) -> dict[str, Case]:
+    """The cases with targets. `shrink` divides their sizes."""
+    uniform = Rows(1_000_000 // shrink, count=16_384 // shrink)
+    zipf, columns = dataclasses.replace(uniform, ids_are="zipf"), Columns(4096 // shrink)
+    return {
+        "adam_rows_uniform": Case(
+            {
+                **_lazy_adam(uniform),
+                "keras": lambda: tf_side.sparse(uniform, keras.optimizers.Adam(LEARNING_RATE), agrees_for=1),
+                "bare_loop": call(bare_loop.adam, uniform),
+                "bare_loop_huge_pages": call(bare_loop.adam, uniform, huge_pages=True),
+            },
+            {"torch": (peers.sparse_adam, uniform)},
+            {"tf_composed": 8, "keras": 200, "torch": 10, "bare_loop": 1 / 1.25},
+        ),
+        "adam_rows_zipf": Case(_lazy_adam(zipf), {"torch": (peers.sparse_adam, zipf)}, {"tf_composed": 8}),
+        "adam_columns": Case(_columns(columns), {"torch": (peers.fused_adam, columns)}, {"tf_contiguous": 1.4, "torch": 1}),
+        # Keras's Adagrad has epsilon under the root.
+        "adagrad_rows_uniform": _adagrad(uniform, tso.optimizers.Adagrad, EPSILON**2, "EXACT_ADAGRAD", 5),
+        "rowwise_adagrad_rows_uniform": _adagrad(uniform, tso.optimizers.RowwiseAdagrad, EPSILON, "EXACT_ROWWISE_ADAGRAD", 1.5),
+        "train_on_batch": _train_on_batch(uniform.rows, xla=False),
+        "train_on_batch_xla": _train_on_batch(uniform.rows, xla=True),
+        "exact_step": _exact(uniform),
+    }
+
+
+def sweep_cases(shrink: int = 1) -> dict[str, Case]:
+    """The cases that look for cliffs."""
+    uniform, columns = Rows(1_000_000 // shrink, count=16_384 // shrink), Columns(4096 // shrink)
+    cases = {}
+    for width in (1, 2, 4, 7, 8, 16, 33, 256, 1024):
+        rows = uniform.rows * 64 // max(width, 64)
+        cases[f"width_{width}"] = Case(_lazy_adam(dataclasses.replace(uniform, rows=rows, width=width)))
+    for count in (10**n for n in range(7)):
+        cases[f"ids_{count}"] = Case(_lazy_adam(dataclasses.replace(uniform, count=-(-count // shrink))))
+    many = dataclasses.replace(uniform, count=100_000 // shrink)
+    cases["one_frequent_id"] = Case(
+        {
+            **_lazy_adam(dataclasses.replace(many, ids_are="equal")),
+            "ours_distinct_ids": lambda: tf_side.sparse(many, tso.optimizers.Adam(), agrees_for=0),
+        },
+        targets={"ours_distinct_ids": 1},
+    )
+    for dtype in (tf.bfloat16, tf.float16):
+        # The stock ops round the step to 16 bits before they subtract it.
+        cases[dtype.name] = Case(_lazy_adam(uniform, dtype), tolerance=5e-2)
+    cases["columns_stride_2"] = Case(_columns(dataclasses.replace(columns, stop=3072, stride=2)))
+    cases["columns_gathered"] = Case(_columns(dataclasses.replace(columns, gathered=True)))
+    for name, count, eager in [("200_small_slices", max(200 // shrink, 2), False), ("eager_small_slice", 1, True)]:
+        make = call(tf_side.small_parts, count, eager=eager)
+        cases[name] = Case({"ours": call(make, sliced=True), "keras": call(make, sliced=False)}, targets={"keras": 1})
+    cases["making_a_slice"] = Case(
+        {"ours": call(tf_side.making_a_slice, 10 * uniform.rows), "ours_small_table": call(tf_side.making_a_slice, 10)},
+        targets={"ours_small_table": 0.5},
+    )
+    return cases

@@ -1,0 +1,144 @@
+"""The contenders that run in TensorFlow: ours, and the stock ways to do the same."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_sparse_ops as tso
+from benchmarks.harness import CHECKED_STEPS, Contender
+from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows, normal
+
+
+def _on_rows(work: Rows, table: Any, step: Any, agrees_for: int = CHECKED_STEPS) -> Contender:
+    """`step(ids, values)` updates `table`."""
+
+    def watched() -> Any:
+        # A gather would put the variable in copy-on-read mode, which changes what a step costs.
+        return table.numpy()[work.watched].astype(np.float32)
+
+    start, values = watched(), tf.cast(work.gradient, table.dtype)
+    return Contender(step, lambda number: (tf.constant(work.ids(number)), values), lambda: watched() - start, agrees_for)
+
+
+def sparse(work: Rows, optimizer: Any, dtype: tf.DType = tf.float32, agrees_for: int = CHECKED_STEPS) -> Contender:
+    """A Keras optimizer, ours or stock, given IndexedSlices."""
+    table = tf.Variable(tf.cast(work.table(), dtype))
+    optimizer.build([table])
+
+    @tf.function
+    def step(ids: tf.Tensor, values: tf.Tensor) -> None:
+        optimizer.apply_gradients([(tf.IndexedSlices(values, ids, tf.constant(list(table.shape))), table)])
+
+    return _on_rows(work, table, step, agrees_for)
+
+
+def _step_size(counter: tf.Variable) -> tf.Tensor:
+    t = counter.assign_add(1)
+    return tf.cast(LEARNING_RATE * tf.sqrt(1 - BETAS[1] ** t) / (1 - BETAS[0] ** t), tf.float32)
+
+
+def composed(work: Rows, dtype: tf.DType = tf.float32) -> Contender:
+    """Lazy Adam from unique, segment sum, gather and scatter."""
+    table, counter = tf.Variable(tf.cast(work.table(), dtype)), tf.Variable(0, dtype=tf.float64)
+    m, v = (tf.Variable(tf.zeros(table.shape)) for _ in range(2))
+
+    @tf.function
+    def step(ids: tf.Tensor, values: tf.Tensor) -> None:
+        rows, places = tf.unique(ids)
+        grad = tf.math.unsorted_segment_sum(tf.cast(values, tf.float32), places, tf.size(rows))
+        new_m = BETAS[0] * tf.gather(m, rows) + (1 - BETAS[0]) * grad
+        new_v = BETAS[1] * tf.gather(v, rows) + (1 - BETAS[1]) * tf.square(grad)
+        m.scatter_update(tf.IndexedSlices(new_m, rows))
+        v.scatter_update(tf.IndexedSlices(new_v, rows))
+        change = _step_size(counter) * new_m / (tf.sqrt(new_v) + EPSILON)
+        table.scatter_sub(tf.IndexedSlices(tf.cast(change, dtype), rows))
+
+    return _on_rows(work, table, step)
+
+
+def columns(work: Columns) -> Contender:
+    """Our Adam on some columns of a matrix."""
+    part, optimizer = tso.SliceVariable(tf.Variable(work.table()), work.key), tso.optimizers.Adam(LEARNING_RATE)
+    gradient = tf.constant(work.gradient)
+    step = tf.function(lambda grad: optimizer.apply([grad], [part]))
+    return Contender(step, lambda _: (gradient,), lambda: part.numpy() - work.part)
+
+
+def contiguous(work: Columns) -> Contender:
+    """The stock fused op on a variable that holds only those columns."""
+    var, m, v = (tf.Variable(values) for values in (work.part, 0 * work.part, 0 * work.part))
+    counter, gradient = tf.Variable(0.0), tf.constant(work.gradient)
+
+    @tf.function
+    def step(grad: tf.Tensor) -> None:
+        t = counter.assign_add(1)
+        tf.raw_ops.ResourceApplyAdam(
+            var=var.handle, m=m.handle, v=v.handle, grad=grad, lr=LEARNING_RATE, epsilon=EPSILON,
+            beta1=BETAS[0], beta2=BETAS[1], beta1_power=BETAS[0] ** t, beta2_power=BETAS[1] ** t,
+        )  # fmt: skip
+
+    return Contender(step, lambda _: (gradient,), lambda: var.numpy() - work.part)
+
+
+def small_parts(count: int, *, sliced: bool, eager: bool) -> Contender:
+    """Our Adam on slices of 8 x 64, or stock Keras Adam on variables of that size."""
+    start = normal((count * 8, 256), 0)
+    parent, keys = tf.Variable(start), [np.s_[i * 8 : i * 8 + 8, 64:128] for i in range(count)]
+    parts = [tso.SliceVariable(parent, key) if sliced else keras.Variable(start[key]) for key in keys]
+    optimizer = (tso if sliced else keras).optimizers.Adam(LEARNING_RATE)
+
+    def step() -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.add_n([tf.nn.l2_loss(part) for part in parts])
+        optimizer.apply(tape.gradient(loss, parts), parts)
+
+    return Contender(
+        step if eager else tf.function(step),
+        movement=lambda: np.concatenate([part.numpy() for part in parts]) - start[:, 64:128],
+    )
+
+
+def making_a_slice(rows: int) -> Contender:
+    """The constructor alone, with a basic key."""
+    parent = tf.Variable(tf.zeros([rows, 64]))
+    return Contender(lambda: tso.SliceVariable(parent, np.s_[1::3, 8:40]))
+
+
+class DenseAdamW(keras.optimizers.AdamW):
+    """Stock AdamW on the densified gradient, where it is right for repeated ids."""
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        super().apply([tf.convert_to_tensor(grad) for grad in grads], trainable_variables)
+
+
+def _embedding(work: Rows, layer: Any) -> Any:
+    made = layer(work.rows, work.width, embeddings_initializer="zeros")
+    made.build()
+    made.set_weights([work.table()])
+    return made
+
+
+def train_on_batch(work: Rows, optimizer: Any, *, xla: bool, agrees_for: int) -> Contender:
+    """A whole Keras step on a stock Embedding, with weight decay and a global clipping norm."""
+    layer = _embedding(work, keras.layers.Embedding)
+    model = keras.Sequential([keras.Input([], dtype="int64"), layer])
+    model.compile(optimizer(LEARNING_RATE, global_clipnorm=0.01), "mse", jit_compile=xla)
+    return _on_rows(work, layer.embeddings, model.train_on_batch, agrees_for)
+
+
+def whole_step(work: Rows, layer: Any, optimizer: Any, agrees_for: int = CHECKED_STEPS) -> Contender:
+    """Lookup, gradient and update, after a step that gave every row a gradient."""
+    embedding = _embedding(work, layer)
+
+    @tf.function
+    def step(ids: tf.Tensor, targets: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.nn.l2_loss(embedding(ids) - targets)
+        optimizer.apply(tape.gradient(loss, embedding.weights), embedding.weights)
+
+    step(tf.range(work.rows, dtype=tf.int64), tf.ones([]))
+    return _on_rows(work, embedding.embeddings, step, agrees_for)

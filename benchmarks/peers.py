@@ -1,0 +1,103 @@
+"""PyTorch and FBGEMM. They run in a process of their own, from an environment of their own."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+import pickle
+import subprocess
+import sys
+import weakref
+from typing import Any
+
+from benchmarks.harness import CHECKED_STEPS, Contender
+from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows
+
+
+def sparse_adam(work: Rows) -> Contender:
+    import torch  # noqa: PLC0415
+
+    table, values = torch.from_numpy(work.table()).clone(), torch.from_numpy(work.gradient)
+    optimizer, start = torch.optim.SparseAdam([table], LEARNING_RATE, BETAS, EPSILON), table[work.watched]
+
+    def inputs(step: int) -> tuple[Any, ...]:
+        ids = torch.from_numpy(work.ids(step))[None]
+        table.grad = torch.sparse_coo_tensor(ids, values, table.shape, check_invariants=False)
+        return ()
+
+    return Contender(optimizer.step, inputs, lambda: (table[work.watched] - start).numpy())
+
+
+def fused_adam(work: Columns) -> Contender:
+    import torch  # noqa: PLC0415
+
+    part = torch.from_numpy(work.part).clone()
+    part.grad = torch.from_numpy(work.gradient).clone()
+    # PyTorch adds epsilon after the bias correction; this makes the first step the same.
+    epsilon = EPSILON / (1 - BETAS[1]) ** 0.5
+    optimizer = torch.optim.Adam([part], LEARNING_RATE, BETAS, epsilon, fused=True)
+    return Contender(optimizer.step, movement=lambda: part.numpy() - work.part)
+
+
+def fbgemm(work: Rows, rule: str) -> Contender:
+    """The fused backward pass of a table whose bags hold one id each. The forward is not timed."""
+    import torch  # noqa: PLC0415
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables  # noqa: PLC0415
+
+    layer = tables.SplitTableBatchedEmbeddingBagsCodegen(
+        [(work.rows, work.width, tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)],
+        optimizer=getattr(tables.OptimType, rule),
+        learning_rate=LEARNING_RATE,
+        eps=EPSILON,
+        stochastic_rounding=False,
+    )
+    (table,) = layer.split_embedding_weights()
+    table.copy_(torch.from_numpy(work.table()))
+    values, offsets, start = torch.from_numpy(work.gradient), torch.arange(work.count + 1), table[work.watched]
+    return Contender(
+        lambda output: output.backward(values),
+        lambda step: (layer(torch.from_numpy(work.ids(step)), offsets),),
+        lambda: (table[work.watched] - start).numpy(),
+    )
+
+
+class Remote:
+    """The contender that `make(*arguments)` returns in a process of `python`, which times it."""
+
+    agrees_for = CHECKED_STEPS
+
+    def __init__(self, python: str, make: Any, *arguments: Any) -> None:
+        self._process = subprocess.Popen(
+            [os.path.abspath(python), "-m", __name__],
+            cwd=pathlib.Path(__file__).parent.parent,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        weakref.finalize(self, self._process.communicate)
+        self._call(make.__name__, *arguments)
+
+    def _call(self, *request: Any) -> Any:
+        pickle.dump(request, self._process.stdin)
+        self._process.stdin.flush()
+        return pickle.load(self._process.stdout)
+
+    def time(self, step: int) -> float:
+        return self._call("time", step)
+
+    def movement(self) -> Any:
+        return self._call("movement")
+
+
+def _serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # What the libraries print must not mix with the replies.
+    name, *arguments = pickle.load(sys.stdin.buffer)
+    contender = globals()[name](*arguments)
+    pickle.dump(None, replies)
+    while sys.stdin.buffer.peek():
+        name, *arguments = pickle.load(sys.stdin.buffer)
+        pickle.dump(getattr(contender, name)(*arguments), replies)
+
+
+if __name__ == "__main__":
+    _serve()
