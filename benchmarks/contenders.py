@@ -60,6 +60,44 @@ def composed(work: Rows, dtype: tf.DType = tf.float32) -> Contender:
     return _on_rows(work, table, step)
 
 
+def _raw_adam(var: Any, slots: tuple[int, ...], **region: Any) -> tuple[Any, Any]:
+    """Our op, called eagerly, and the inputs that change with the step."""
+    m, v = (tf.Variable(tf.zeros(slots)) for _ in range(2))
+    numbers = {"lr": LEARNING_RATE, "beta1": BETAS[0], "beta2": BETAS[1], "epsilon": EPSILON, "weight_decay": 0.0}
+    fixed = {name: tf.constant(value) for name, value in numbers.items()} | region
+    for name in ("begin", "end", "strides"):
+        fixed[name] = tf.constant(region.get(name, []), tf.int64)
+
+    def step(ids: tf.Tensor, grad: tf.Tensor, power1: tf.Tensor, power2: tf.Tensor) -> None:
+        tso.raw_ops.ResourceSliceApplyAdam(
+            var=var.handle, m=m.handle, v=v.handle, indices=ids, grad=grad,
+            beta1_power=power1, beta2_power=power2, **fixed,
+        )  # fmt: skip
+
+    return step, lambda number: tuple(tf.constant(beta ** (number + 1)) for beta in BETAS)
+
+
+def kernel_on_rows(work: Rows) -> Contender:
+    """Our op without `tf.function` or an optimizer."""
+    table = tf.Variable(work.table())
+    step, powers = _raw_adam(table, table.shape, index_axes=[0], slot_layout="parent")
+    plain = _on_rows(work, table, step)
+    return Contender(step, lambda number: plain.inputs(number) + powers(number), plain.movement)
+
+
+def kernel_on_columns(work: Columns) -> Contender:
+    """The same for some columns."""
+    matrix, fixed = tf.Variable(work.table()), (tf.constant([], tf.int64), tf.constant(work.gradient))
+    bounds = {"begin": [0, work.start], "end": [work.rows, work.stop], "strides": [1, work.stride]}
+    step, powers = _raw_adam(matrix, work.part.shape, **bounds)
+    return Contender(step, lambda number: fixed + powers(number), lambda: matrix.numpy()[work.key] - work.part)
+
+
+def empty_function() -> Contender:
+    """What a call of any `tf.function` costs, with warm caches."""
+    return Contender(tf.function(lambda ids, values: None), lambda _: (tf.constant([0]), tf.constant([0.0])))
+
+
 def columns(work: Columns) -> Contender:
     """Our Adam on some columns of a matrix."""
     part, optimizer = tso.SliceVariable(tf.Variable(work.table()), work.key), tso.optimizers.Adam(LEARNING_RATE)

@@ -17,9 +17,33 @@ TSO_HOST_DEVICE void CopyRun(const Word* from, int64_t from_stride, Word* to, in
   }
 }
 
+// For ids on the last axis, where the general walk would cost ten times the copy.
+template <typename Word>
+void CopyElements(const CopyJob& job, const Entries entries, int64_t begin, int64_t end) {
+  const Region& region = job.region;
+  const int64_t ids = region.ids, keys = region.keyed.count, pitch = region.keyed.stride[0];
+  const bool to_parent = job.to_parent;
+  for (int64_t outer = begin / ids; outer * ids < end; ++outer) {
+    Word* const parent = job.parent.As<Word>();
+    Word* const dense = job.dense.As<Word>() + outer * ids;
+    const int64_t start = region.ParentOffset(outer, 0), last = std::min(ids, end - outer * ids);
+    for (int64_t j = std::max<int64_t>(0, begin - outer * ids); j < last; ++j) {
+      const int64_t key = entries.Key(j);
+      if (!to_parent) {
+        dense[entries.Position(j)] = key < keys ? parent[start + key * pitch] : 0;
+      } else if (key < keys && entries.IsLast(j)) {
+        parent[start + key * pitch] = dense[entries.Position(j)];
+      }
+    }
+  }
+}
+
 template <typename Word>
 void CopyPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t end) {
   const Region& region = job.region;
+  if (region.inner.count == 1 && region.keyed.rank <= 1) {
+    return CopyElements<Word>(job, entries, begin, end);
+  }
   const int64_t stride = region.inner.RunStride(), ahead = PrefetchCount(region.inner);
   ForEachRow(region, begin, end, [&](const Row& row) {
     if (ahead > 1 && row.entry + 2 * kPrefetchRows < entries.count) {
@@ -32,7 +56,7 @@ void CopyPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t
       if (!job.to_parent) std::fill(dense + row.begin, dense + row.end, Word{0});
       return;
     }
-    if (!entries.IsLast(row.entry)) return;
+    if (job.to_parent && !entries.IsLast(row.entry)) return;
     Word* parent = job.parent.As<Word>() + region.ParentOffset(row.outer, key);
     ForEachRun(region.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
       if (job.to_parent) {
@@ -48,7 +72,9 @@ void CopyPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t
 
 Status Copy(const CopyJob& job, const Threads& threads) {
   Grouping grouping;
-  TSO_RETURN_IF_ERROR(grouping.Build(job.region, job.indices, job.skip_bad_ids, job.to_parent));
+  // A read needs no order, but ids that serve many outer indices are worth visiting in memory's.
+  const bool sort = job.to_parent || job.region.outer.count >= 8;
+  TSO_RETURN_IF_ERROR(grouping.Build(job.region, job.indices, job.skip_bad_ids, sort));
   const int size = SizeOf(job.parent.dtype);
   const auto copy =
       size == 2 ? CopyPiece<uint16_t> : (size == 4 ? CopyPiece<uint32_t> : CopyPiece<uint64_t>);

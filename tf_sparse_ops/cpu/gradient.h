@@ -46,6 +46,9 @@ class SummedGradient {
   void Sum(int64_t outer, int64_t entry, int64_t index, int64_t count, Real* block) const {
     for (int64_t j = entry; j == entry || (j < entries_.count && !entries_.IsFirst(j));) {
       const int level = entries_.may_repeat ? entries_.TermLevel(j) : 0;
+      if (level == 0 && j + kPrefetchRows < entries_.count) {
+        Prefetch(grad_, entries_.TermOffset(region_, outer, j + kPrefetchRows, 0) + index, count);
+      }
       Accumulate(level, entries_.TermOffset(region_, outer, j, level) + index, j == entry, block,
                  count);
       j += Entries::TileSize(level);

@@ -17,6 +17,16 @@ std::string DescribeId(const Region& region, const Buffer& indices, int64_t posi
   return "indices[" + ToText(position) + "] = " + (id.size() == 1 ? ToText(id[0]) : ToText(id));
 }
 
+template <typename Id>
+bool AllBelow(const Id* ids, int64_t count, int64_t limit) {
+  uint64_t signs = 0;  // Sign bits vectorize on every instruction set; 64-bit comparisons do not.
+  for (int64_t j = 0; j < count; ++j) {
+    const uint64_t id = int64_t{ids[j]};
+    signs |= id | (static_cast<uint64_t>(limit) - 1 - id);
+  }
+  return signs >> 63 == 0;
+}
+
 struct Survey {
   bool in_range = true, ascending = true;
 };
@@ -38,6 +48,12 @@ Survey Pack(const Entries entries, const uint64_t limit, uint64_t* words, KeyAt 
 
 Status CheckIds(const Region& region, const Buffer& indices) {
   if (!region.gathered || region.coordinates == 0) return {};
+  if (region.coordinates == 1 &&
+      (indices.dtype == DType::kInt32
+           ? AllBelow(indices.As<int32_t>(), region.ids, region.limit[0])
+           : AllBelow(indices.As<int64_t>(), region.ids, region.limit[0]))) {
+    return {};
+  }
   for (int64_t position = 0; position < region.ids; ++position) {
     if (region.Key(indices, position) < region.keyed.count) continue;
     const std::string id = DescribeId(region, indices, position);

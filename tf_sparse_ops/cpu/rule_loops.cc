@@ -1,9 +1,11 @@
 #include "tf_sparse_ops/cpu/rule_loops.h"
 
+#include <algorithm>
 #include <new>
 
 #include "tf_sparse_ops/core/bound_rule.h"
 #include "tf_sparse_ops/cpu/isa.h"
+#include "tf_sparse_ops/cpu/walk.h"
 
 #ifdef __clang__
 #define TSO_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
@@ -33,19 +35,41 @@ TSO_HOST_DEVICE void Sweep(const Bound& bound, const Element& element, Real* con
   }
 }
 
-template <typename Bound, typename Real = typename Bound::Real>
-TSO_HOST_DEVICE void RunPasses(const void* storage, double context, Real* const* arrays,
-                               const Real* grad, int64_t count) {
-  const Bound bound = *static_cast<const Bound*>(storage);
-  for (int64_t pass = 0, passes = bound.Passes(context); pass < passes; ++pass) {
-    const auto element = bound.At(context, pass);
+template <typename Bound, typename Real>
+TSO_HOST_DEVICE void RunPasses(const Bound& bound, const Run<Real>& run) {
+  for (int64_t pass = 0, passes = bound.Passes(run.context); pass < passes; ++pass) {
+    const auto element = bound.At(run.context, pass);
     if constexpr (kHasCommonCase<typename Bound::Rule>) {
       if (element.IsCommonCase()) {
-        Sweep(bound, element, arrays, grad, count);
+        Sweep(bound, element, run.arrays, run.grad, run.count);
         continue;
       }
     }
-    Sweep(bound, element, arrays, grad, count);
+    Sweep(bound, element, run.arrays, run.grad, run.count);
+  }
+}
+
+template <typename Bound, typename Real>
+TSO_HOST_DEVICE void PrefetchRun(const Run<Real>& run) {
+  const auto lines = [&](int64_t i) __attribute__((always_inline)) {
+    for (int a = 0; a <= Bound::kSlots; ++a) __builtin_prefetch(run.arrays[a] + i);
+    if (Bound::kHasGradient) __builtin_prefetch(run.grad + i);
+  };
+  const int64_t count = std::min<int64_t>(run.count, kPrefetchBytes / sizeof(Real));
+  for (int64_t i = 0; i < count; i += kLineBytes / sizeof(Real)) lines(i);
+  if (run.count * sizeof(Real) % kLineBytes != 0) lines(count - 1);
+}
+
+template <typename Bound, typename Real = typename Bound::Real>
+TSO_HOST_DEVICE void UpdateRuns(const void* storage, const Run<Real>* runs, int count) {
+  const Bound bound = *static_cast<const Bound*>(storage);
+  // About a kilobyte of each array is on its way at any time. The hardware does better on long
+  // runs.
+  const int64_t bytes = runs[0].count * sizeof(Real);
+  const int ahead = count == 1 || bytes > 2048 ? 0 : (bytes > 512 ? 2 : (bytes > 128 ? 4 : 8));
+  for (int r = -ahead; r < count; ++r) {
+    if (ahead > 0 && r + ahead < count) PrefetchRun<Bound>(runs[r + ahead]);
+    if (r >= 0) RunPasses(bound, runs[r]);
   }
 }
 
@@ -57,7 +81,7 @@ RuleLoop<Real>::RuleLoop(RuleId rule, const Arguments& arguments) {
     using Bound = typename decltype(tag)::Type;
     static_assert(sizeof(Bound) <= sizeof(bound_) && std::is_trivially_destructible_v<Bound>);
     new (bound_) Bound(arguments);
-    run_ = PerIsa<RunPasses<Bound>>::Pick();
+    update_ = PerIsa<UpdateRuns<Bound>>::Pick();
     if constexpr (Bound::kByRows) {
       begin_row_ = [](const void* bound, double& state, Real mean_square) {
         return static_cast<const Bound*>(bound)->rule.BeginRow(state, mean_square);

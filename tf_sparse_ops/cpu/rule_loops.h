@@ -10,15 +10,22 @@
 
 namespace tso::cpu {
 
+// `count` contiguous elements of the variable, of each slot and of the gradient. None overlap.
+template <typename Real>
+struct Run {
+  Real* arrays[1 + kMaxSlots];
+  const Real* grad;
+  int64_t count;
+  double context;
+};
+
 template <typename Real>
 class RuleLoop {
  public:
   RuleLoop(RuleId rule, const Arguments& arguments);
 
-  // `arrays` holds the variable and then the slots. None may overlap another.
-  void Run(double context, Real* const* arrays, const Real* grad, int64_t count) const {
-    run_(bound_, context, arrays, grad, count);
-  }
+  // Updates the runs in order, and prefetches each while it works on earlier ones.
+  void Update(const Run<Real>* runs, int count) const { update_(bound_, runs, count); }
 
   // For row rules only.
   double BeginRow(double& state, Real mean_square) const {
@@ -27,7 +34,7 @@ class RuleLoop {
 
  private:
   alignas(8) unsigned char bound_[128];
-  void (*run_)(const void*, double, Real* const*, const Real*, int64_t);
+  void (*update_)(const void*, const Run<Real>*, int);
   double (*begin_row_)(const void*, double&, Real) = nullptr;
 };
 

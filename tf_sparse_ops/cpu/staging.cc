@@ -35,12 +35,14 @@ struct Moves {
     }
   }
 
-  static void Gather(const void* array, const int64_t* at, Real* __restrict block, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) block[i] = static_cast<const T*>(array)[at[i]];
+  static void Gather(const void* array, int64_t at, const int64_t* offsets, Real* __restrict block,
+                     int64_t count) {
+    for (int64_t i = 0; i < count; ++i) block[i] = static_cast<const T*>(array)[at + offsets[i]];
   }
 
-  static void Scatter(void* array, const int64_t* at, const Real* __restrict block, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) static_cast<T*>(array)[at[i]] = T(block[i]);
+  static void Scatter(void* array, int64_t at, const int64_t* offsets, const Real* __restrict block,
+                      int64_t count) {
+    for (int64_t i = 0; i < count; ++i) static_cast<T*>(array)[at + offsets[i]] = T(block[i]);
   }
 
   static TSO_HOST_DEVICE void Add(const void* array, int64_t at, Real* __restrict block,

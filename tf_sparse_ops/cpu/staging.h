@@ -12,8 +12,9 @@ template <typename Real>
 struct Staging {
   void (*load)(const void* array, int64_t at, int64_t stride, Real* block, int64_t count);
   void (*store)(void* array, int64_t at, int64_t stride, const Real* block, int64_t count);
-  void (*gather)(const void* array, const int64_t* at, Real* block, int64_t count);
-  void (*scatter)(void* array, const int64_t* at, const Real* block, int64_t count);
+  void (*gather)(const void* array, int64_t at, const int64_t* offsets, Real* block, int64_t count);
+  void (*scatter)(void* array, int64_t at, const int64_t* offsets, const Real* block,
+                  int64_t count);
   void (*add)(const void* array, int64_t at, Real* block, int64_t count);  // block += array
   Real (*sum_squares)(const Real* block, int64_t count);
 

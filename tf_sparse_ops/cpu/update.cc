@@ -1,5 +1,6 @@
 // The one CPU traversal that every rule runs in.
 #include <algorithm>
+#include <utility>
 
 #include "tf_sparse_ops/cpu/cpu.h"
 #include "tf_sparse_ops/cpu/gradient.h"
@@ -12,7 +13,10 @@ namespace tso::cpu {
 namespace {
 
 constexpr int kArrays = 1 + kMaxSlots;
-constexpr int64_t kBlock = 256;      // Elements staged at a time; all blocks fit the first cache.
+constexpr int64_t kBlock = 256;  // Elements staged at a time; all blocks fit the first cache.
+constexpr int64_t kBand = 16;
+constexpr int kListedRuns = 128;
+constexpr int64_t kListedSums = 8 * kBlock;
 constexpr int64_t kShortestRun = 8;  // Shorter runs are batched, or they would not fill a vector.
 
 template <typename Real>
@@ -40,11 +44,14 @@ class Traversal {
 
   Status Run(const Threads& threads) {
     if (info_.has_gradient) TSO_RETURN_IF_ERROR(gradient_.SumTiles(threads));
+    if (!info_.by_rows && region_.inner.RunLength() < kShortestRun) {
+      UpdateInBatches(threads);
+      return {};
+    }
     int64_t grain = Grain(region_);
     if (info_.by_rows) grain = CeilDiv(grain, region_.inner.count) * region_.inner.count;
-    const bool batched = !info_.by_rows && region_.inner.RunLength() < kShortestRun;
     threads.For(region_.Count(), grain, [&](int64_t begin, int64_t end) {
-      batched ? UpdateInBatches(begin, end) : UpdateInRuns(begin, end);
+      all_in_place_ ? UpdateInPlace(begin, end) : UpdateStaged(begin, end);
     });
     return {};
   }
@@ -64,7 +71,50 @@ class Traversal {
     return entries_.IsFirst(entry) && entries_.Key(entry) < region_.keyed.count;
   }
 
-  void UpdateInRuns(int64_t begin, int64_t end) const {
+  // Lists runs in the variables' own memory, so that one tight loop can prefetch and update them.
+  void UpdateInPlace(int64_t begin, int64_t end) const {
+    cpu::Run<Real> runs[kListedRuns];
+    alignas(64) Real sums[kListedSums], block[kBlock];
+    int listed = 0;
+    int64_t summed = 0;
+    const bool converts = info_.has_gradient && job_.grad.dtype != kDTypeOf<Real>;
+    const int64_t ahead = PrefetchCount(region_.inner);
+    ForEachRow(region_, begin, end, [&](const Row& row) {
+      if (info_.by_rows && row.entry + kPrefetchRows < entries_.count) {
+        PrefetchRowState(row.outer, row.entry + kPrefetchRows, ahead);
+      }
+      if (!Updates(row.entry)) return;
+      const int64_t parent = region_.ParentOffset(row.outer, entries_.Key(row.entry));
+      const int64_t dense = region_.DenseOffset(row.outer, entries_.Position(row.entry));
+      const double context = info_.by_rows ? BeginRow(row, block) : 0;
+      const bool staged = converts || (info_.has_gradient && !entries_.IsLast(row.entry));
+      ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
+        const int64_t step = staged ? kBlock : length;
+        for (int64_t i = 0; i < length; i += step) {
+          if (listed == kListedRuns || summed + kBlock > kListedSums) {
+            loop_.Update(runs, listed);
+            listed = summed = 0;
+          }
+          cpu::Run<Real>& run = runs[listed++];
+          run = {{}, nullptr, std::min(step, length - i), context};
+          for (int a = 0; a < arrays_; ++a) {
+            run.arrays[a] = array_[a].buffer.template As<Real>() + i +
+                            (array_[a].dense ? dense + index : parent + offset);
+          }
+          if (staged) {
+            gradient_.Sum(row.outer, row.entry, index + i, run.count, sums + summed);
+            run.grad = sums + std::exchange(summed, summed + run.count);
+          } else if (info_.has_gradient) {
+            run.grad = job_.grad.As<Real>() + dense + index + i;
+          }
+        }
+      });
+    });
+    if (listed > 0) loop_.Update(runs, listed);
+  }
+
+  // For arrays that are strided or of another dtype, and for previews.
+  void UpdateStaged(int64_t begin, int64_t end) const {
     Blocks blocks;
     const int64_t ahead = PrefetchCount(region_.inner);
     ForEachRow(region_, begin, end, [&](const Row& row) {
@@ -79,13 +129,10 @@ class Traversal {
         return;
       }
       const int64_t parent = region_.ParentOffset(row.outer, entries_.Key(row.entry));
-      const double context = info_.by_rows ? BeginRow(row, blocks) : 0;
+      const double context = info_.by_rows ? BeginRow(row, blocks.grad) : 0;
       ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
-        const bool staged =
-            !all_in_place_ || job_.grad.dtype != kDTypeOf<Real> || !entries_.IsLast(row.entry);
-        const int64_t step = staged ? kBlock : length;
-        for (int64_t i = 0; i < length; i += step) {
-          const int64_t count = std::min(step, length - i);
+        for (int64_t i = 0; i < length; i += kBlock) {
+          const int64_t count = std::min(kBlock, length - i);
           const Real* grad = info_.has_gradient ? gradient_.Read(row.outer, row.entry, index + i,
                                                                  count, blocks.grad)
                                                 : nullptr;
@@ -95,26 +142,33 @@ class Traversal {
     });
   }
 
-  TSO_HOST_DEVICE void PrefetchRow(int64_t outer, int64_t entry, int64_t count) const {
-    const int64_t dense = region_.DenseOffset(outer, entries_.Position(entry));
+  // What BeginRow reads.
+  TSO_HOST_DEVICE void PrefetchRowState(int64_t outer, int64_t entry, int64_t count) const {
     if (!Updates(entry)) return;
+    const int64_t dense = region_.DenseOffset(outer, entries_.Position(entry));
     if (info_.has_gradient) Prefetch(job_.grad, dense, count);
+    if (info_.by_rows) Prefetch(job_.row_slot, RowSlotOffset(entry), 1);
+  }
+
+  TSO_HOST_DEVICE void PrefetchRow(int64_t outer, int64_t entry, int64_t count) const {
+    if (!Updates(entry)) return;
+    PrefetchRowState(outer, entry, count);
+    const int64_t dense = region_.DenseOffset(outer, entries_.Position(entry));
     const int64_t parent = region_.ParentOffset(outer, entries_.Key(entry));
     for (int a = 0; a < arrays_; ++a) {
       Prefetch(array_[a].buffer, array_[a].dense ? dense : parent, count);
     }
-    if (info_.by_rows) Prefetch(job_.row_slot, RowSlotOffset(entry), 1);
   }
 
   int64_t RowSlotOffset(int64_t entry) const {
     return job_.RowSlotOffset(entries_.Key(entry), entries_.Position(entry));
   }
 
-  double BeginRow(const Row& row, Blocks& blocks) const {
+  double BeginRow(const Row& row, Real* block) const {
     Real squares = 0;
     for (int64_t i = 0; info_.has_gradient && i < row.end; i += kBlock) {
       const int64_t count = std::min(kBlock, row.end - i);
-      const Real* grad = gradient_.Read(row.outer, row.entry, i, count, blocks.grad);
+      const Real* grad = gradient_.Read(row.outer, row.entry, i, count, block);
       squares += gradient_.staging().sum_squares(grad, count);
     }
     const int64_t at = RowSlotOffset(row.entry);
@@ -126,7 +180,8 @@ class Traversal {
 
   TSO_HOST_DEVICE void UpdateRun(double context, int64_t parent, int64_t dense, const Real* grad,
                                  int64_t count, Blocks& blocks) const {
-    Real* values[kArrays] = {};
+    cpu::Run<Real> run{{}, grad, count, context};
+    Real** const values = run.arrays;
     for (int a = 0; a < arrays_; ++a) {
       const Array& array = array_[a];
       const int64_t at = array.dense ? dense : parent;
@@ -135,8 +190,7 @@ class Traversal {
         array.staging.load(array.buffer.data, at, array.dense ? 1 : stride_, values[a], count);
       }
     }
-    loop_.Run(context, values, grad, count);
-    if (all_in_place_) return;
+    loop_.Update(&run, 1);
     if (job_.preview.data) {
       return array_[0].staging.store(job_.preview.data, dense, 1, values[0], count);
     }
@@ -148,57 +202,75 @@ class Traversal {
     }
   }
 
-  // Elements from many short runs, with their places.
+  // Elements from many short runs, with their places at the first outer index.
   struct Batch {
+    int64_t size = 0, repeats = 0;
     int64_t parent[kBlock], dense[kBlock];
     struct Repeated {
-      int64_t outer, entry, index, place, count;
+      int64_t entry, index, place, count;
     } repeated[kBlock];
   };
 
-  void UpdateInBatches(int64_t begin, int64_t end) const {
-    Batch batch;
-    int64_t size = 0, repeats = 0;
-    ForEachRow(region_, begin, end, [&](const Row& row) {
-      if (!Updates(row.entry)) return;
-      const int64_t parent = region_.ParentOffset(row.outer, entries_.Key(row.entry));
-      const int64_t dense = region_.DenseOffset(row.outer, entries_.Position(row.entry));
-      ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
-        if (size + length > kBlock) {
-          UpdateBatch(batch, size, repeats);
-          size = repeats = 0;
-        }
-        if (!entries_.IsLast(row.entry)) {
-          batch.repeated[repeats++] = {row.outer, row.entry, index, size, length};
-        }
-        for (int64_t i = 0; i < length && i < kShortestRun; ++i, ++size) {
-          batch.parent[size] = parent + offset + i * stride_;
-          batch.dense[size] = dense + index + i;
-        }
+  // Finding places costs more than updating them, so a band of outer indices shares one batch.
+  void UpdateInBatches(const Threads& threads) const {
+    Region bands = region_;
+    bands.outer.count = CeilDiv(region_.outer.count, kBand);
+    // Smaller pieces would have threads share the cache lines of dense arrays.
+    const int64_t grain = Grain(region_) / std::min<int64_t>(region_.outer.count, 4);
+    threads.For(bands.Count(), grain, [&](int64_t begin, int64_t end) {
+      Batch batch;
+      int64_t band = 0;
+      ForEachRow(bands, begin, end, [&](const Row& row) {
+        if (!Updates(row.entry)) return;
+        if (row.outer != band) UpdateBand(std::exchange(band, row.outer), batch);
+        const int64_t parent = region_.ParentOffset(0, entries_.Key(row.entry));
+        const int64_t dense = region_.DenseOffset(0, entries_.Position(row.entry));
+        ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
+          if (batch.size + length > kBlock) UpdateBand(band, batch);
+          const int64_t size = batch.size;
+          if (!entries_.IsLast(row.entry)) {
+            batch.repeated[batch.repeats++] = {row.entry, index, size, length};
+          }
+          for (int64_t i = 0; i < length && i < kShortestRun; ++i) {
+            batch.parent[size + i] = parent + offset + i * stride_;
+            batch.dense[size + i] = dense + index + i;
+          }
+          batch.size = size + length;
+        });
       });
+      UpdateBand(band, batch);
     });
-    if (size > 0) UpdateBatch(batch, size, repeats);
   }
 
-  void UpdateBatch(const Batch& batch, int64_t size, int64_t repeats) const {
+  // Empties the batch.
+  void UpdateBand(int64_t band, Batch& batch) const {
+    const int64_t end = std::min(region_.outer.count, (band + 1) * kBand);
+    for (int64_t outer = band * kBand; batch.size > 0 && outer < end; ++outer) {
+      UpdateBatch(outer, batch);
+    }
+    batch.size = batch.repeats = 0;
+  }
+
+  void UpdateBatch(int64_t outer, const Batch& batch) const {
     Blocks blocks;
-    gradient_.staging().gather(job_.grad.data, batch.dense, blocks.grad, size);
-    for (int64_t r = 0; r < repeats; ++r) {
+    const int64_t parent = region_.outer.Offset(outer), dense = region_.DenseOffset(outer, 0);
+    gradient_.staging().gather(job_.grad.data, dense, batch.dense, blocks.grad, batch.size);
+    for (int64_t r = 0; r < batch.repeats; ++r) {
       const auto& run = batch.repeated[r];
-      gradient_.Sum(run.outer, run.entry, run.index, run.count, blocks.grad + run.place);
+      gradient_.Sum(outer, run.entry, run.index, run.count, blocks.grad + run.place);
     }
-    Real* values[kArrays] = {};
+    cpu::Run<Real> run{{}, blocks.grad, batch.size, 0};
     for (int a = 0; a < arrays_; ++a) {
       const Array& array = array_[a];
-      values[a] = blocks.array[a];
-      array.staging.gather(array.buffer.data, array.dense ? batch.dense : batch.parent, values[a],
-                           size);
+      run.arrays[a] = blocks.array[a];
+      array.staging.gather(array.buffer.data, array.dense ? dense : parent,
+                           array.dense ? batch.dense : batch.parent, run.arrays[a], batch.size);
     }
-    loop_.Run(0, values, blocks.grad, size);
+    loop_.Update(&run, 1);
     for (int a = 0; a < arrays_; ++a) {
       const Array& array = array_[a];
-      array.staging.scatter(array.buffer.data, array.dense ? batch.dense : batch.parent, values[a],
-                            size);
+      array.staging.scatter(array.buffer.data, array.dense ? dense : parent,
+                            array.dense ? batch.dense : batch.parent, run.arrays[a], batch.size);
     }
   }
 

@@ -48,12 +48,13 @@ TSO_HOST_DEVICE void ForEachRun(const Axes& inner, const Row& row, Visitor visit
 // How many rows ahead to prefetch, and how much of each. The hardware follows a long row by itself.
 constexpr int64_t kPrefetchRows = 8;
 constexpr int64_t kPrefetchBytes = 512;
+constexpr int64_t kLineBytes = 64;
 
 TSO_HOST_DEVICE void Prefetch(const Buffer& buffer, int64_t offset, int64_t count) {
   const int size = SizeOf(buffer.dtype);
   const uintptr_t begin = reinterpret_cast<uintptr_t>(buffer.data) + offset * size;
   const uintptr_t end = begin + std::min(count * size, kPrefetchBytes);
-  for (uintptr_t line = begin & ~uintptr_t{63}; line < end; line += 64) {
+  for (uintptr_t line = begin & ~uintptr_t{kLineBytes - 1}; line < end; line += kLineBytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(line));
   }
 }

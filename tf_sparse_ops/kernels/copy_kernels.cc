@@ -92,6 +92,8 @@ class CheckIndices : public DeviceKernel {
     OP_REQUIRES_OK(context, context->GetAttr("limit", &limit_));
   }
 
+  bool IsExpensive() override { return false; }  // Not worth handing to another thread.
+
   absl::Status Run(OpKernelContext* context, Device& device) override {
     Region region;
     region.gathered = true;
