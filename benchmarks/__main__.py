@@ -24,13 +24,19 @@ def report(name: str, case: cases.Case, results: dict[str, harness.Result]) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--json", type=pathlib.Path, metavar="FILE", help="write {case: {contender: median_ms}}")
+    parser.add_argument(
+        "--json", type=pathlib.Path, metavar="FILE", help="write {case: {contender: median_ms}}"
+    )
     parser.add_argument("--chart", type=pathlib.Path, metavar="FILE", help="draw the main cases")
     parser.add_argument("--peers", metavar="PYTHON", help="an interpreter with torch and fbgemm")
     parser.add_argument("--sweep", action="store_true", help="add the cases that look for cliffs")
-    parser.add_argument("--cases", nargs="+", metavar="PATTERN", help="run only these, of all cases")
+    parser.add_argument(
+        "--cases", nargs="+", metavar="PATTERN", help="run only these, of all cases"
+    )
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
-    parser.add_argument("--small", action="store_true", help="tiny sizes, to check that it all runs")
+    parser.add_argument(
+        "--small", action="store_true", help="tiny sizes, to check that it all runs"
+    )
     options = parser.parse_args()
 
     shrink = 128 if options.small else 1
@@ -46,7 +52,9 @@ def main() -> None:
             continue
         contenders = {contender: make() for contender, make in case.local.items()}
         if options.peers:
-            contenders |= {peer: peers.Remote(options.peers, *make) for peer, make in case.remote.items()}
+            contenders |= {
+                peer: peers.Remote(options.peers, *make) for peer, make in case.remote.items()
+            }
         harness.check(contenders, case.tolerance)
         results = harness.measure(contenders, options.rounds, 0.25 / shrink)
         report(name, case, results)
@@ -57,9 +65,11 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(medians, indent=2) + "\n")
     if options.chart:
-        from benchmarks import chart  # noqa: PLC0415  Only this needs Matplotlib.
+        from benchmarks import chart
 
-        chart.draw({name: times for name, times in medians.items() if name in main_cases}, options.chart)
+        chart.draw(
+            {name: times for name, times in medians.items() if name in main_cases}, options.chart
+        )
 
 
 if __name__ == "__main__":

@@ -23,10 +23,19 @@ def _library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         source, output = pathlib.Path(__file__).with_suffix(".cc"), f"{folder}/bare_loop.so"
         flags = ["-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run([*shlex.split(os.environ.get("CXX", "c++")), *flags, source, "-o", output], check=True)
+        subprocess.run(
+            [*shlex.split(os.environ.get("CXX", "c++")), *flags, source, "-o", output], check=True
+        )
         library = ctypes.CDLL(output)
-    floats, ids, size = np.ctypeslib.ndpointer(np.float32), np.ctypeslib.ndpointer(np.int64), ctypes.c_int64
-    library.Allocate.argtypes, library.Allocate.restype = [size, ctypes.c_bool], ctypes.POINTER(ctypes.c_float)
+    floats, ids, size = (
+        np.ctypeslib.ndpointer(np.float32),
+        np.ctypeslib.ndpointer(np.int64),
+        ctypes.c_int64,
+    )
+    library.Allocate.argtypes, library.Allocate.restype = (
+        [size, ctypes.c_bool],
+        ctypes.POINTER(ctypes.c_float),
+    )
     library.Free.argtypes = [ctypes.POINTER(ctypes.c_float), size]
     library.Adam.argtypes = [floats] * 3 + [ids, floats, size, size] + [ctypes.c_float] * 4
     return library
@@ -53,6 +62,18 @@ def adam(work: Rows, *, huge_pages: bool = False) -> Contender:
         sums = ordered[first]
         np.add.at(sums, np.cumsum(first)[~first] - 1, ordered[~first])
         size = LEARNING_RATE * np.sqrt(1 - BETAS[1] ** (step + 1)) / (1 - BETAS[0] ** (step + 1))
-        return var, m, v, ids[first], sums, len(sums), work.width, size, 1 - BETAS[0], 1 - BETAS[1], EPSILON
+        return (
+            var,
+            m,
+            v,
+            ids[first],
+            sums,
+            len(sums),
+            work.width,
+            size,
+            1 - BETAS[0],
+            1 - BETAS[1],
+            EPSILON,
+        )
 
     return Contender(_library().Adam, inputs, lambda: var[work.watched] - start)

@@ -64,7 +64,9 @@ def _train_on_batch(rows: int, xla: bool) -> Case:
 
 def _exact(work: Rows) -> Case:
     def make(layers: Any, optimizer: Any, agrees_for: int, **options: Any) -> Any:
-        return lambda: tf_side.whole_step(work, layers.Embedding, optimizer(LEARNING_RATE, **options), agrees_for)
+        return lambda: tf_side.whole_step(
+            work, layers.Embedding, optimizer(LEARNING_RATE, **options), agrees_for
+        )
 
     local = {
         "ours": make(tso.layers, tso.optimizers.AdamW, 3, sparse_mode="exact"),
@@ -82,7 +84,9 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
         "adam_rows_uniform": Case(
             {
                 **_lazy_adam(uniform),
-                "keras": lambda: tf_side.sparse(uniform, keras.optimizers.Adam(LEARNING_RATE), agrees_for=1),
+                "keras": lambda: tf_side.sparse(
+                    uniform, keras.optimizers.Adam(LEARNING_RATE), agrees_for=1
+                ),
                 "bare_loop": call(bare_loop.adam, uniform),
                 "bare_loop_huge_pages": call(bare_loop.adam, uniform, huge_pages=True),
                 "ours_kernel_alone": call(tf_side.kernel_on_rows, uniform),
@@ -91,11 +95,23 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
             {"torch": (peers.sparse_adam, uniform)},
             {"tf_composed": 8, "keras": 200, "torch": 10, "bare_loop": 1 / 1.25},
         ),
-        "adam_rows_zipf": Case({**_lazy_adam(zipf), "ours_kernel_alone": call(tf_side.kernel_on_rows, zipf)}, {"torch": (peers.sparse_adam, zipf)}, {"tf_composed": 8}),
-        "adam_columns": Case({**_columns(columns), "ours_kernel_alone": call(tf_side.kernel_on_columns, columns)}, {"torch": (peers.fused_adam, columns)}, {"tf_contiguous": 1.4, "torch": 1}),
+        "adam_rows_zipf": Case(
+            {**_lazy_adam(zipf), "ours_kernel_alone": call(tf_side.kernel_on_rows, zipf)},
+            {"torch": (peers.sparse_adam, zipf)},
+            {"tf_composed": 8},
+        ),
+        "adam_columns": Case(
+            {**_columns(columns), "ours_kernel_alone": call(tf_side.kernel_on_columns, columns)},
+            {"torch": (peers.fused_adam, columns)},
+            {"tf_contiguous": 1.4, "torch": 1},
+        ),
         # Keras's Adagrad has epsilon under the root.
-        "adagrad_rows_uniform": _adagrad(uniform, tso.optimizers.Adagrad, EPSILON**2, "EXACT_ADAGRAD", 5),
-        "rowwise_adagrad_rows_uniform": _adagrad(uniform, tso.optimizers.RowwiseAdagrad, EPSILON, "EXACT_ROWWISE_ADAGRAD", 1.5),
+        "adagrad_rows_uniform": _adagrad(
+            uniform, tso.optimizers.Adagrad, EPSILON**2, "EXACT_ADAGRAD", 5
+        ),
+        "rowwise_adagrad_rows_uniform": _adagrad(
+            uniform, tso.optimizers.RowwiseAdagrad, EPSILON, "EXACT_ROWWISE_ADAGRAD", 1.5
+        ),
         "train_on_batch": _train_on_batch(uniform.rows, xla=False),
         "train_on_batch_xla": _train_on_batch(uniform.rows, xla=True),
         "exact_step": _exact(uniform),
@@ -108,9 +124,13 @@ def sweep_cases(shrink: int = 1) -> dict[str, Case]:
     cases = {}
     for width in (1, 2, 4, 7, 8, 16, 33, 256, 1024):
         rows = uniform.rows * 64 // max(width, 64)
-        cases[f"width_{width}"] = Case(_lazy_adam(dataclasses.replace(uniform, rows=rows, width=width)))
+        cases[f"width_{width}"] = Case(
+            _lazy_adam(dataclasses.replace(uniform, rows=rows, width=width))
+        )
     for count in (10**n for n in range(7)):
-        cases[f"ids_{count}"] = Case(_lazy_adam(dataclasses.replace(uniform, count=-(-count // shrink))))
+        cases[f"ids_{count}"] = Case(
+            _lazy_adam(dataclasses.replace(uniform, count=-(-count // shrink)))
+        )
     many = dataclasses.replace(uniform, count=100_000 // shrink)
     cases["one_frequent_id"] = Case(
         {
@@ -124,11 +144,20 @@ def sweep_cases(shrink: int = 1) -> dict[str, Case]:
         cases[dtype.name] = Case(_lazy_adam(uniform, dtype), tolerance=5e-2)
     cases["columns_stride_2"] = Case(_columns(dataclasses.replace(columns, stop=3072, stride=2)))
     cases["columns_gathered"] = Case(_columns(dataclasses.replace(columns, gathered=True)))
-    for name, count, eager in [("200_small_slices", max(200 // shrink, 2), False), ("eager_small_slice", 1, True)]:
+    for name, count, eager in [
+        ("200_small_slices", max(200 // shrink, 2), False),
+        ("eager_small_slice", 1, True),
+    ]:
         make = call(tf_side.small_parts, count, eager=eager)
-        cases[name] = Case({"ours": call(make, sliced=True), "keras": call(make, sliced=False)}, targets={"keras": 1})
+        cases[name] = Case(
+            {"ours": call(make, sliced=True), "keras": call(make, sliced=False)},
+            targets={"keras": 1},
+        )
     cases["making_a_slice"] = Case(
-        {"ours": call(tf_side.making_a_slice, 10 * uniform.rows), "ours_small_table": call(tf_side.making_a_slice, 10)},
+        {
+            "ours": call(tf_side.making_a_slice, 10 * uniform.rows),
+            "ours_small_table": call(tf_side.making_a_slice, 10),
+        },
         targets={"ours_small_table": 0.5},
     )
     return cases

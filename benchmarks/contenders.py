@@ -21,17 +21,26 @@ def _on_rows(work: Rows, table: Any, step: Any, agrees_for: int = CHECKED_STEPS)
         return table.numpy()[work.watched].astype(np.float32)
 
     start, values = watched(), tf.cast(work.gradient, table.dtype)
-    return Contender(step, lambda number: (tf.constant(work.ids(number)), values), lambda: watched() - start, agrees_for)
+    return Contender(
+        step,
+        lambda number: (tf.constant(work.ids(number)), values),
+        lambda: watched() - start,
+        agrees_for,
+    )
 
 
-def sparse(work: Rows, optimizer: Any, dtype: tf.DType = tf.float32, agrees_for: int = CHECKED_STEPS) -> Contender:
+def sparse(
+    work: Rows, optimizer: Any, dtype: tf.DType = tf.float32, agrees_for: int = CHECKED_STEPS
+) -> Contender:
     """A Keras optimizer, ours or stock, given IndexedSlices."""
     table = tf.Variable(tf.cast(work.table(), dtype))
     optimizer.build([table])
 
     @tf.function
     def step(ids: tf.Tensor, values: tf.Tensor) -> None:
-        optimizer.apply_gradients([(tf.IndexedSlices(values, ids, tf.constant(list(table.shape))), table)])
+        optimizer.apply_gradients(
+            [(tf.IndexedSlices(values, ids, tf.constant(list(table.shape))), table)]
+        )
 
     return _on_rows(work, table, step, agrees_for)
 
@@ -63,7 +72,13 @@ def composed(work: Rows, dtype: tf.DType = tf.float32) -> Contender:
 def _raw_adam(var: Any, slots: tuple[int, ...], **region: Any) -> tuple[Any, Any]:
     """Our op, called eagerly, and the inputs that change with the step."""
     m, v = (tf.Variable(tf.zeros(slots)) for _ in range(2))
-    numbers = {"lr": LEARNING_RATE, "beta1": BETAS[0], "beta2": BETAS[1], "epsilon": EPSILON, "weight_decay": 0.0}
+    numbers = {
+        "lr": LEARNING_RATE,
+        "beta1": BETAS[0],
+        "beta2": BETAS[1],
+        "epsilon": EPSILON,
+        "weight_decay": 0.0,
+    }
     fixed = {name: tf.constant(value) for name, value in numbers.items()} | region
     for name in ("begin", "end", "strides"):
         fixed[name] = tf.constant(region.get(name, []), tf.int64)
@@ -87,20 +102,30 @@ def kernel_on_rows(work: Rows) -> Contender:
 
 def kernel_on_columns(work: Columns) -> Contender:
     """The same for some columns."""
-    matrix, fixed = tf.Variable(work.table()), (tf.constant([], tf.int64), tf.constant(work.gradient))
+    matrix, fixed = (
+        tf.Variable(work.table()),
+        (tf.constant([], tf.int64), tf.constant(work.gradient)),
+    )
     bounds = {"begin": [0, work.start], "end": [work.rows, work.stop], "strides": [1, work.stride]}
     step, powers = _raw_adam(matrix, work.part.shape, **bounds)
-    return Contender(step, lambda number: fixed + powers(number), lambda: matrix.numpy()[work.key] - work.part)
+    return Contender(
+        step, lambda number: fixed + powers(number), lambda: matrix.numpy()[work.key] - work.part
+    )
 
 
 def empty_function() -> Contender:
     """What a call of any `tf.function` costs, with warm caches."""
-    return Contender(tf.function(lambda ids, values: None), lambda _: (tf.constant([0]), tf.constant([0.0])))
+    return Contender(
+        tf.function(lambda ids, values: None), lambda _: (tf.constant([0]), tf.constant([0.0]))
+    )
 
 
 def columns(work: Columns) -> Contender:
     """Our Adam on some columns of a matrix."""
-    part, optimizer = tso.SliceVariable(tf.Variable(work.table()), work.key), tso.optimizers.Adam(LEARNING_RATE)
+    part, optimizer = (
+        tso.SliceVariable(tf.Variable(work.table()), work.key),
+        tso.optimizers.Adam(LEARNING_RATE),
+    )
     gradient = tf.constant(work.gradient)
     step = tf.function(lambda grad: optimizer.apply([grad], [part]))
     return Contender(step, lambda _: (gradient,), lambda: part.numpy() - work.part)
@@ -126,7 +151,9 @@ def small_parts(count: int, *, sliced: bool, eager: bool) -> Contender:
     """Our Adam on slices of 8 x 64, or stock Keras Adam on variables of that size."""
     start = normal((count * 8, 256), 0)
     parent, keys = tf.Variable(start), [np.s_[i * 8 : i * 8 + 8, 64:128] for i in range(count)]
-    parts = [tso.SliceVariable(parent, key) if sliced else keras.Variable(start[key]) for key in keys]
+    parts = [
+        tso.SliceVariable(parent, key) if sliced else keras.Variable(start[key]) for key in keys
+    ]
     optimizer = (tso if sliced else keras).optimizers.Adam(LEARNING_RATE)
 
     def step() -> None:
@@ -168,7 +195,9 @@ def train_on_batch(work: Rows, optimizer: Any, *, xla: bool, agrees_for: int) ->
     return _on_rows(work, layer.embeddings, model.train_on_batch, agrees_for)
 
 
-def whole_step(work: Rows, layer: Any, optimizer: Any, agrees_for: int = CHECKED_STEPS) -> Contender:
+def whole_step(
+    work: Rows, layer: Any, optimizer: Any, agrees_for: int = CHECKED_STEPS
+) -> Contender:
     """Lookup, gradient and update, after a step that gave every row a gradient."""
     embedding = _embedding(work, layer)
 

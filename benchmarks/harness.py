@@ -24,7 +24,7 @@ class Contender:
         run: Takes the step. Only this is timed.
         inputs: Makes the arguments of `run` for a numbered step.
         movement: How far some fixed elements have moved. None if the contender is only a yardstick.
-        agrees_for: For how many steps it must agree with ours. Dense Adam parts from lazy after one.
+        agrees_for: For how many steps it must agree with ours. Dense and lazy part after one.
     """
 
     run: Callable[..., Any]

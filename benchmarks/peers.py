@@ -10,26 +10,31 @@ import sys
 import weakref
 from typing import Any
 
+import numpy as np
+
 from benchmarks.harness import CHECKED_STEPS, Contender
 from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows
 
 
 def sparse_adam(work: Rows) -> Contender:
-    import torch  # noqa: PLC0415
+    import torch
 
     table, values = torch.from_numpy(work.table()).clone(), torch.from_numpy(work.gradient)
-    optimizer, start = torch.optim.SparseAdam([table], LEARNING_RATE, BETAS, EPSILON), table[work.watched]
+    optimizer, start = (
+        torch.optim.SparseAdam([table], LEARNING_RATE, BETAS, EPSILON),
+        table[work.watched],
+    )
 
     def inputs(step: int) -> tuple[Any, ...]:
         ids = torch.from_numpy(work.ids(step))[None]
         table.grad = torch.sparse_coo_tensor(ids, values, table.shape, check_invariants=False)
         return ()
 
-    return Contender(optimizer.step, inputs, lambda: (table[work.watched] - start).numpy())
+    return Contender(optimizer.step, inputs, lambda: np.asarray(table[work.watched] - start))
 
 
 def fused_adam(work: Columns) -> Contender:
-    import torch  # noqa: PLC0415
+    import torch
 
     part = torch.from_numpy(work.part).clone()
     part.grad = torch.from_numpy(work.gradient).clone()
@@ -41,8 +46,8 @@ def fused_adam(work: Columns) -> Contender:
 
 def fbgemm(work: Rows, rule: str) -> Contender:
     """The fused backward pass of a table whose bags hold one id each. The forward is not timed."""
-    import torch  # noqa: PLC0415
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables  # noqa: PLC0415
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
 
     layer = tables.SplitTableBatchedEmbeddingBagsCodegen(
         [(work.rows, work.width, tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)],
@@ -53,11 +58,15 @@ def fbgemm(work: Rows, rule: str) -> Contender:
     )
     (table,) = layer.split_embedding_weights()
     table.copy_(torch.from_numpy(work.table()))
-    values, offsets, start = torch.from_numpy(work.gradient), torch.arange(work.count + 1), table[work.watched]
+    values, offsets, start = (
+        torch.from_numpy(work.gradient),
+        torch.arange(work.count + 1),
+        table[work.watched],
+    )
     return Contender(
         lambda output: output.backward(values),
         lambda step: (layer(torch.from_numpy(work.ids(step)), offsets),),
-        lambda: (table[work.watched] - start).numpy(),
+        lambda: np.asarray(table[work.watched] - start),
     )
 
 

@@ -34,7 +34,9 @@ class Rows:
         rng = np.random.default_rng(step)
         if self.ids_are == "zipf":
             return self._zipf[1][np.searchsorted(self._zipf[0], rng.random(self.count))]
-        return np.resize(rng.integers(0, self.rows, 1 if self.ids_are == "equal" else self.count), self.count)
+        return np.resize(
+            rng.integers(0, self.rows, 1 if self.ids_are == "equal" else self.count), self.count
+        )
 
     @functools.cached_property
     def _zipf(self) -> tuple[Any, Any]:
@@ -69,7 +71,9 @@ class Columns:
     def key(self) -> Any:
         """The columns, as a NumPy key."""
         if self.gathered:
-            return np.s_[:, np.random.default_rng(0).permutation(self.width)[: self.stop - self.start]]
+            return np.s_[
+                :, np.random.default_rng(0).permutation(self.width)[: self.stop - self.start]
+            ]
         return np.s_[:, self.start : self.stop : self.stride]
 
     def table(self) -> Any:

@@ -198,7 +198,8 @@ def test_an_export_is_current_and_needs_no_package(tmp_path, route):
         module.serve = tf.function(exact, input_signature=[tf.TensorSpec([None, 2], tf.int32)])
         tf.saved_model.save(module, tmp_path / "m")
     support.run_python(
-        "import sys, numpy as np, tensorflow as tf; loaded = tf.saved_model.load(sys.argv[1] + '/m');"
+        "import sys, numpy as np, tensorflow as tf;"
+        "loaded = tf.saved_model.load(sys.argv[1] + '/m');"
         "np.save(sys.argv[1] + '/y', loaded.serve(np.arange(300, dtype='int32').reshape(-1, 2)))",
         tmp_path,
     )

@@ -31,9 +31,11 @@ def trackable(_):
 NAMES = {
     "variable": (
         trackable,
-        "_unique_id _in_graph_mode _distribute_strategy _variable_call handle._id _deferred_dependencies "
-        "_unconditional_checkpoint_dependencies _handle_deferred_dependencies _lookup_dependency _trackable_children "
-        "_gather_saveables_for_checkpoint _export_to_saved_model_graph _write_object_proto _strided_slice_assign",
+        "_unique_id _in_graph_mode _distribute_strategy _variable_call handle._id "
+        "_deferred_dependencies _unconditional_checkpoint_dependencies "
+        "_handle_deferred_dependencies _lookup_dependency _trackable_children "
+        "_gather_saveables_for_checkpoint _export_to_saved_model_graph _write_object_proto "
+        "_strided_slice_assign ",
     ),
     "mirrored variable": (
         mirrored_variable,

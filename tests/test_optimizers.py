@@ -12,21 +12,46 @@ from support import assert_close, assert_same_bits, assert_untouched_outside, ra
 import tf_sparse_ops as tso
 
 VARIANTS = [
-    ("SGD", {}), ("SGD", {"momentum": 0.5, "nesterov": True}), ("Adam", {}), ("Adam", {"amsgrad": True}),
-    ("AdamW", {"weight_decay": 0.1}), ("Nadam", {}), ("Adamax", {}), ("Adagrad", {"epsilon": 0.1}),
-    ("Adadelta", {"epsilon": 0.01}), ("RMSprop", {}), ("RMSprop", {"centered": True}),
-    ("RMSprop", {"momentum": 0.5}), ("RMSprop", {"momentum": 0.5, "centered": True}), ("Lion", {}),
-    ("Ftrl", {"l1_regularization_strength": 0.1, "beta": 0.1, "l2_shrinkage_regularization_strength": 0.1}),
-]  # fmt: skip
+    ("SGD", {}),
+    ("SGD", {"momentum": 0.5, "nesterov": True}),
+    ("Adam", {}),
+    ("Adam", {"amsgrad": True}),
+    ("AdamW", {"weight_decay": 0.1}),
+    ("Nadam", {}),
+    ("Adamax", {}),
+    ("Adagrad", {"epsilon": 0.1}),
+    ("Adadelta", {"epsilon": 0.01}),
+    ("RMSprop", {}),
+    ("RMSprop", {"centered": True}),
+    ("RMSprop", {"momentum": 0.5}),
+    ("RMSprop", {"momentum": 0.5, "centered": True}),
+    ("Lion", {}),
+    (
+        "Ftrl",
+        {
+            "l1_regularization_strength": 0.1,
+            "beta": 0.1,
+            "l2_shrinkage_regularization_strength": 0.1,
+        },
+    ),
+]
 OPTIONS = [
     {"learning_rate": keras.optimizers.schedules.CosineDecay(0.1, 5), "weight_decay": 0.5},
-    {"clipnorm": 0.5}, {"clipvalue": 0.5}, {"global_clipnorm": 0.5}, {"loss_scale_factor": 8.0},
+    {"clipnorm": 0.5},
+    {"clipvalue": 0.5},
+    {"global_clipnorm": 0.5},
+    {"loss_scale_factor": 8.0},
     {"use_ema": True, "ema_momentum": 0.7},
     {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 3},
     {"gradient_accumulation_steps": 3},
-    {"gradient_accumulation_steps": 2, "global_clipnorm": 0.5, "use_ema": True, "ema_momentum": 0.7},
+    {
+        "gradient_accumulation_steps": 2,
+        "global_clipnorm": 0.5,
+        "use_ema": True,
+        "ema_momentum": 0.7,
+    },
     {"gradient_accumulation_steps": 2, "clipvalue": 0.5},
-]  # fmt: skip
+]
 
 
 def sparse(ids, values, rows=None):
@@ -243,7 +268,7 @@ def ragged_gradient(table):
 
 def loop_gradient(table):
     with tf.GradientTape() as tape:
-        body = lambda i, x: (i + 2, x + tf.reduce_sum(tf.gather(table, [i, 3]) ** 2))  # noqa: E731
+        body = lambda i, x: (i + 2, x + tf.reduce_sum(tf.gather(table, [i, 3]) ** 2))
         loss = tf.while_loop(lambda i, _: i < 4, body, (1, 0.0))[1]
     return tape.gradient(loss, table)
 

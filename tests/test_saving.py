@@ -149,7 +149,8 @@ import keras, numpy as np, tensorflow as tf
 folder, ids = sys.argv[1], np.arange(12, dtype="int32").reshape(6, 2)
 model = keras.models.load_model(folder + "/model.keras", compile=False)
 exported, saved = (tf.saved_model.load(f"{folder}/{name}") for name in ("exported", "saved"))
-np.save(folder + "/y", [model(ids), exported.serve(ids), *saved.signatures["serving_default"](tf.constant(ids)).values()])
+(served,) = saved.signatures["serving_default"](tf.constant(ids)).values()
+np.save(folder + "/y", [model(ids), exported.serve(ids), served])
 """,
         tmp_path,
     )

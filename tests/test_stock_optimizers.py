@@ -61,7 +61,7 @@ def step(optimizer, variable, how):
 
 
 def train(cls, mode, how, key, sliced):
-    """The parent after two steps. Unless `sliced`, a stand-alone variable takes the slice's place."""
+    """The parent after two steps. Unless `sliced`, a stand-alone variable is the slice."""
     before = random((6, 5))
     parent = tf.Variable(before if sliced else before[key])
     variable, optimizer = tso.SliceVariable(parent, key) if sliced else parent, make(cls)

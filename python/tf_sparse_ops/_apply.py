@@ -1,4 +1,4 @@
-"""Runs an update rule: as one kernel where one fits, and otherwise as reads, the twin and writes."""
+"""Runs an update rule: as one kernel where one fits, or else as reads, the twin and writes."""
 
 from __future__ import annotations
 
@@ -108,9 +108,9 @@ class Rule:
         if by_rows and gradient.axis != 0:
             raise ValueError("RowwiseAdagrad keeps state per row, so ids must index axis 0.")
         part = gradient.within(var)
-        if var.region.is_whole and var.region.shape == var.region.parent_shape:
-            if not _internals.in_xla():
-                return self._launch(part, slots, gradient.values, weight_decay, "parent")
+        is_whole = var.region.is_whole and var.region.shape == var.region.parent_shape
+        if is_whole and not _internals.in_xla():
+            return self._launch(part, slots, gradient.values, weight_decay, "parent")
         # The variable and its slots are indexed differently, which is more than an op can say.
         slots = [gradient.within(slot) for slot in slots]
         return self._compose(part, slots, gradient.summed(to_all=True).values, weight_decay)

@@ -60,8 +60,8 @@ class ExactTable:
         """Raises unless exact mode can work on this table."""
         if self._table.constraint is not None:
             raise ValueError(
-                f"{self._table.path} has a constraint, which dense Adam applies to every row on every "
-                'step. Remove it, or use sparse_mode="lazy".'
+                f"{self._table.path} has a constraint, which dense Adam applies to every row on "
+                'every step. Remove it, or use sparse_mode="lazy".'
             )
         if any(graph in self._whole_readers for graph in _internals.enclosing_graphs()):
             raise ValueError(

@@ -101,7 +101,7 @@ def segment_sum(values: tf.Tensor, ids: tf.Tensor, count: Any, axis: int) -> tf.
 
 
 def sum_repeats(values: tf.Tensor, ids: tf.Tensor, axis: int, *, to_all: bool) -> tf.Tensor:
-    """Gives the sum for each id to its first position, and zeros or, if `to_all`, that to the rest."""
+    """Puts each id's sum at its first position. The others get zeros, or the sum if `to_all`."""
     firsts = first_positions(ids)
     sums = segment_sum(values, firsts, sizes_of(values)[axis], axis)
     return tf.gather(sums, firsts, axis=axis) if to_all else sums

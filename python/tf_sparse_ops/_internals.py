@@ -90,7 +90,7 @@ def unique_id(variable: Any) -> str:
     if isinstance(variable, DistributedVariable):
         variable = variable.values[0]
     else:
-        for holder in (variable, getattr(variable, "handle", None)):
+        for holder in (variable, getattr(variable, "handle", variable)):
             if hasattr(holder, "_distributed_container"):
                 variable = holder._distributed_container().values[0]
                 break

@@ -77,7 +77,7 @@ def _in_range(entry: Any, axis: int, size: int, label: str) -> Any:
 
 @dataclasses.dataclass
 class _Parsed:
-    """A key as one pick per axis of the region (an integer, a range or an array), and its result."""
+    """A key as one pick per axis (an integer, a range or an array), and its result."""
 
     picks: list[Any] = dataclasses.field(default_factory=list)
     shape: list[int] = dataclasses.field(default_factory=list)
@@ -136,13 +136,9 @@ def _parse(shape: tuple[int, ...], key: list[Any], labels: list[str]) -> _Parsed
 def _compose(region: Region, parsed: _Parsed, block: range) -> Region:
     """Follows `region` by a key. The axes `block` of the result become the gathered ones."""
     shape = tuple(parsed.shape)
-    if (
-        (region.indices is not None
-        and 0 in shape)
-        or any(
-            shape[place] == 0 and (source < 0 or region.axes[source] < 0)
-            for place, source in enumerate(parsed.sources)
-        )
+    if (region.indices is not None and 0 in shape) or any(
+        shape[place] == 0 and (source < 0 or region.axes[source] < 0)
+        for place, source in enumerate(parsed.sources)
     ):
         nothing = np.zeros((0, 0), np.int64)
         whole = Region.whole(region.parent_shape)

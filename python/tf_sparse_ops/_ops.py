@@ -15,7 +15,7 @@ FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 
 
 def arithmetic_type(dtype: Any) -> tf.DType:
-    """The dtype in which a variable of `dtype` is updated, and in which our optimizers keep state."""
+    """The dtype in which a variable of `dtype` is updated, and our optimizers keep state."""
     return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
 
 

@@ -63,8 +63,9 @@ class SliceHandle(_internals.CompositeTensor):
 
     def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> Any:
         raise TypeError(
-            f"{self.slice.name} is a SliceVariable and has no resource of its own, so this op cannot "
-            "take its handle. Use its methods, or pass its parent's handle to tf_sparse_ops.raw_ops."
+            f"{self.slice.name} is a SliceVariable and has no resource of its own, so this op "
+            "cannot take its handle. Use its methods, or pass its parent's handle to "
+            "tf_sparse_ops.raw_ops."
         )
 
     def __repr__(self) -> str:
@@ -113,8 +114,8 @@ class SavesNothing:
     _EDGE = "region_"
     _LINK = "slice_"
     parent: Any
-    name: str
-    _digest: str
+    name: Any
+    _digest: Any
     _moving: Any
 
     def _link_from_parent(self) -> None:
@@ -124,7 +125,12 @@ class SavesNothing:
         name = next(name for name in names if name not in taken)
         _internals.link_weakly(self.parent, name, self)
         parent = weakref.ref(self.parent)
-        weakref.finalize(self, lambda: parent() is None or _internals.unlink(parent(), name))
+
+        def unlink() -> None:
+            if (owner := parent()) is not None:
+                _internals.unlink(owner, name)
+
+        weakref.finalize(self, unlink)
 
     def _trackable_children(self, save_type: Any = None, **kwargs: Any) -> dict[str, Any]:
         return {"parent": self.parent, self._EDGE + self._digest: self._empty_node}

@@ -45,7 +45,7 @@ def read(variable: Any, replica: int | None = None) -> tf.Tensor:
 
 
 def each(variable: Any) -> Iterator[int]:
-    """The replicas to act for: the running one, or outside `Strategy.run` all that hold `variable`."""
+    """The running replica, or outside `Strategy.run` every one that holds `variable`."""
     running = _internals.replica_id()
     if running is not None or not is_mirrored(variable):
         yield running or 0

@@ -7,11 +7,11 @@ inputs and flags by name, and returns the new variable and slots. Hyperparameter
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-T = tf.Tensor
+T: TypeAlias = tf.Tensor
 Values = tuple[T, ...]
 
 

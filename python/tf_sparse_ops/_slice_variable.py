@@ -44,13 +44,13 @@ def root_of(parent: Any) -> Any:
         raise TypeError(f"parent must be a variable, but is of type {type(parent).__name__}.")
     if isinstance(variable, tf.Variable) and not _internals.is_resource_variable(variable):
         raise TypeError(
-            f"{variable.name} is a ref variable, but a slice needs a resource variable. Make it with "
-            "use_resource=True, or call tf.compat.v1.enable_resource_variables() first."
+            f"{variable.name} is a ref variable, but a slice needs a resource variable. Make it "
+            "with use_resource=True, or call tf.compat.v1.enable_resource_variables() first."
         )
     if variable.dtype not in FLOAT_TYPES:
         raise TypeError(
-            f"{variable.name} has dtype {variable.dtype.name}, but a slice needs float16, bfloat16, "
-            "float32 or float64."
+            f"{variable.name} has dtype {variable.dtype.name}, but a slice needs float16, "
+            "bfloat16, float32 or float64."
         )
     return variable
 
@@ -60,8 +60,8 @@ def choose(parent: Any, key: Any, indices: Any, axis: int) -> tuple[Region, Movi
     if isinstance(parent, SliceVariable):
         if parent._moving is not None:
             raise ValueError(
-                f"{parent.name} is a moving index set and cannot be sliced. Slice its parent first, "
-                "and give the indices to a slice of that."
+                f"{parent.name} is a moving index set and cannot be sliced. Slice its parent "
+                "first, and give the indices to a slice of that."
             )
         base = parent._region
     elif tf.TensorShape(parent.shape).is_fully_defined():
@@ -430,7 +430,7 @@ class _Written(SliceVariable):
     @classmethod
     def of(cls, variable: SliceVariable, op: Any) -> _Written:
         written: _Written = object.__new__(cls)
-        vars(written).update(vars(variable), _write_op=op)
+        object.__setattr__(written, "__dict__", {**vars(variable), "_write_op": op})
         if written._in_graph_mode:
             written._fetched = written.read_value()
         return written

@@ -32,6 +32,6 @@ class LazyAdamOptimizer(tf.compat.v1.train.AdamOptimizer):
 
     def _apply_sparse(self, grad: Any, var: Any) -> Any:
         raise TypeError(
-            f"{var.name} is a ref variable, but LazyAdamOptimizer needs a resource variable. Make it "
-            "with use_resource=True, or call tf.compat.v1.enable_resource_variables() first."
+            f"{var.name} is a ref variable, but LazyAdamOptimizer needs a resource variable. "
+            "Make it with use_resource=True, or call tf.compat.v1.enable_resource_variables()."
         )

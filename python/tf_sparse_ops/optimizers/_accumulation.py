@@ -48,8 +48,8 @@ class Accumulator:
     ) -> tf.Tensor:
         """Calls `visit` on parts of the mean gradient that share no row, and sums what it returns.
 
-        `like` is this step's gradient. XLA needs a fixed size, so there a part is as large as `steps`
-        of those, and a loop takes care of any more.
+        `like` is this step's gradient. XLA needs a fixed size, so there a part is as large as
+        `steps` of those, and a loop takes care of any more.
         """
         total, count = _replicas.view(self._total), _replicas.read(self._count)
 

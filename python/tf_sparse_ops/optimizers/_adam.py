@@ -28,7 +28,8 @@ class _FusedAdam(FusedOptimizer):
         for option in ("amsgrad", "use_ema"):
             if sparse_mode == "exact" and getattr(self, option):
                 raise ValueError(
-                    f'sparse_mode="exact" cannot catch a row up under {option}. Turn that off, {_USE_LAZY}'
+                    f'sparse_mode="exact" cannot catch a row up under {option}. '
+                    f"Turn that off, {_USE_LAZY}"
                 )
 
     def get_config(self) -> dict[str, Any]:
@@ -81,9 +82,9 @@ class _FusedAdam(FusedOptimizer):
                 )
             if table is not None and not isinstance(gradient, Rows):
                 raise ValueError(
-                    f"{name} has a dense gradient, so something other than its layer reads the whole "
-                    "table, such as a tied output head or a regularizer. Every row is updated then, "
-                    'and sparse_mode="lazy" already gives dense Adam\'s result: use that.'
+                    f"{name} has a dense gradient, so something other than its layer reads the "
+                    "whole table, such as a tied output head or a regularizer. Every row is "
+                    'updated then, and sparse_mode="lazy" already equals dense Adam: use that.'
                 )
             if table is not None:
                 table.check_owner(self, self._settings())
@@ -126,4 +127,4 @@ class Adam(_FusedAdam, keras.optimizers.Adam):
 
 @register
 class AdamW(_FusedAdam, keras.optimizers.AdamW):
-    """`keras.optimizers.AdamW`, with the `sparse_mode` of `Adam`. A lazy row decays when touched."""
+    """`keras.optimizers.AdamW`, with the `sparse_mode` of `Adam`. Lazy rows decay on use."""

@@ -171,7 +171,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         if _internals.replica_id() and not _replicas.is_mirrored(calls):
             return  # The replicas share one copy, which the first has updated.
 
-        # One kernel checks its own ids. With more writes than that, none may start before the check.
+        # A kernel checks its own ids, but no other write may start before that check either.
         checks = [
             _ids.checked(g.ids, t.variable.shape[g.axis])
             for t, g in zip(trained, gradients, strict=True)

@@ -97,7 +97,7 @@ def clip(optimizer: Any, gradients: list[Gradient]) -> list[Gradient]:
         return gradients
     gradients = [g.summed() if isinstance(g, Rows) else g for g in gradients]
     norms = [lambda g=g: squared_norm(g) for g in gradients]
-    return list(map(map_values, gradients, clippers(optimizer, norms)))  # type: ignore[arg-type]
+    return list(map(map_values, gradients, clippers(optimizer, norms)))
 
 
 def all_reduce(gradients: list[Gradient], targets: Sequence[Any]) -> list[Gradient]:

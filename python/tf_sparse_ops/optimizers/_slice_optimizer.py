@@ -52,8 +52,9 @@ def _revive(config: dict[str, Any], weights: list[Any]) -> SliceVariable:
             found = [w for w in found if _label(w).split("/")[-count:] == parts[-count:]]
     if len(found) != 1:
         raise ValueError(
-            f"The saved optimizer trains a slice of {config['path']}, of shape {region.parent_shape}, "
-            "which is not among the trainable weights. Load with compile=False and compile anew."
+            f"The saved optimizer trains a slice of {config['path']}, of shape "
+            f"{region.parent_shape}, which is not among the trainable weights. Load with "
+            "compile=False and compile anew."
         )
     return SliceVariable(found[0], region, name=config["name"])
 
