@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Runs each example at a small size:  examples/run_small.sh PYTHON WHEEL [WORDNET FOLDER]
+set -euo pipefail
+here=$(dirname "$0")
+python=${1:?Usage: $0 PYTHON WHEEL [WORDNET FOLDER]}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+"$python" "$here/v1_session.py"
+"$python" "$here/wordnet.py" "${3:-/usr/share/wordnet}" --steps 10 --plot "$scratch/wordnet.png"
+test -s "$scratch/wordnet.png"
+TSO_WHEEL=${2:?Give a wheel.} "$here/new_tokens.sh" --steps 3
