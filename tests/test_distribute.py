@@ -107,6 +107,9 @@ def test_exact_mode_built_inside_a_replica(mirrored):
     compiled = tf.function(lambda: mirrored.run(step))
     for _ in range(3):
         compiled()
+    rows = tso.SliceVariable(layer.embeddings, np.s_[150:152])
+    assert_close(rows.numpy(), [[0.857375]] * 2, 1e-6)
+    tso.SliceVariable(layer.embeddings, 160).assign([0.857375])
     optimizer.finalize_variable_values()
     for copy in layer.embeddings.value.values:
         assert_close(copy[1:], np.full((199, 1), 0.857375), 1e-6)

@@ -5,6 +5,7 @@ import pathlib
 import re
 
 import pytest
+import support
 
 import tf_sparse_ops as tso
 
@@ -24,6 +25,9 @@ def test_the_code_of_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeyp
     script.write_text("\n".join(code_of(page)))
     assert "assert " in script.read_text()
     monkeypatch.chdir(tmp_path)
+    if "MirroredStrategy" in script.read_text():  # Two strategies in a process share their keys.
+        support.run_python("import runpy; runpy.run_path('page.py')")
+        return
     exec(compile(script.read_text(), script, "exec"), {"__name__": "page"})
 
 

@@ -315,3 +315,35 @@ def test_tables_that_cannot_catch_up_are_refused(layer, options, message, eager)
     with pytest.raises(ValueError, match=message):
         model.fit(np.array([[1], [2]]), np.ones((2, 1, 2)), verbose=0)
     assert_same_bits(model.get_weights()[0], before)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_traced_step_is_refused_once_another_exact_optimizer_took_over(device, xla):
+    layer, data = embedding(random((50, 2))), batches(2, 50, 2)
+    first, second = (
+        tf.function(stepper(layer, tso.optimizers.Adam(sparse_mode="exact")), jit_compile=xla)
+        for _ in range(2)
+    )
+    train(first, data)
+    train(second, data)
+    before = layer.embeddings.numpy()
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"nother.exact.optimizer"):
+        train(first, data)
+    assert_same_bits(layer.embeddings.numpy(), before)
+
+
+def test_a_stock_wrapper_does_not_catch_up_the_whole_table():
+    layer = embedding(np.ones((40000, 1), np.float32))
+    optimizer = keras.optimizers.MultiOptimizer(
+        keras.optimizers.OptimizerMap(tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact"))
+    )
+    train(tf.function(stepper(layer, optimizer)), [([0], [[0.0]])] * 3)
+    assert float(tso._internals.stored(layer.embeddings)[-1, 0]) == 1
+    assert_close(layer.embeddings.numpy()[-1], [0.857375], 1e-6)
+
+
+def test_quantizing_takes_the_present_rows():
+    layer = embedding(np.ones((200, 2), np.float32))
+    train(stepper(layer, tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")), [([0], [[0.0]])] * 3)
+    layer.quantize("int8")
+    assert_close(layer(tf.constant([150])), [[0.857375] * 2], 1e-4)

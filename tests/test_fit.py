@@ -1,5 +1,7 @@
 """`model.fit` with SliceOptimizer and with our optimizers."""
 
+import copy
+
 import keras
 import numpy as np
 import pytest
@@ -57,16 +59,16 @@ def fit_tied(model, optimizer, callbacks=(), **options):
     model.compile(
         optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), **options
     )
-    model.fit(TOKENS, TOKENS[:, 0], callbacks=callbacks, **FIT)
+    model.fit(TOKENS, TOKENS[:, 0], callbacks=list(map(copy.copy, callbacks)), **FIT)
     return np.asarray(model.table())
 
 
-def compare_tied(make_inner, make_stock, tolerance=1e-4, callbacks=(), **options):
+def compare_tied(make_inner, make_stock, tolerance=1e-4, callbacks=(), wrap=lambda x: x, **options):
     """Two slices of a tied table, against a model in which they are weights of their own."""
     before = random((10, 4))
     model, split = Tied(before), Tied(before, [2, 4, 7], trained=(1, 3))
     slices = [tso.SliceVariable(model.parts[0], key) for key in (np.s_[2:4], [7, 8, 9])]
-    after = fit_tied(model, SliceOptimizer(make_inner(), slices), callbacks, **options)
+    after = fit_tied(model, wrap(SliceOptimizer(make_inner(), slices)), callbacks, **options)
     expected = fit_tied(split, make_stock(), callbacks, jit_compile=False)
     assert np.abs(expected - before).max() > 0.01
     assert_close(after, expected, tolerance)
@@ -196,3 +198,20 @@ def test_a_slice_of_a_weight_that_is_not_trained_is_refused(case):
         model.fit(random((8, 2)), random((8, 2)), **FIT)
     for now, then in zip(model.get_weights(), before, strict=True):
         assert_same_bits(now, then)
+
+
+def test_options_set_on_the_wrapper_reach_the_inner_optimizer():
+    weight = keras.Variable([1.0, 1.0])
+    optimizer = SliceOptimizer(tso.optimizers.SGD(1.0), [tso.SliceVariable(weight, 0)])
+    optimizer.weight_decay, optimizer.clipvalue = 0.5, 0.25
+    optimizer.apply([tf.ones([2])], [weight])
+    assert weight.numpy().tolist() == [0.25, 1]
+
+
+def test_swapping_averages_through_a_loss_scale():
+    compare_tied(
+        lambda: tso.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5),
+        lambda: keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5),
+        callbacks=[keras.callbacks.SwapEMAWeights(swap_on_epoch=True)],
+        wrap=keras.optimizers.LossScaleOptimizer,
+    )

@@ -407,3 +407,37 @@ def test_rowwise_adagrad_keeps_one_number_per_row(device, run):
     run(lambda: optimizer.apply([sparse([1, 1], [[1.0, 3.0], [0.0, 4.0]])], [table]))()
     assert_close(optimizer.variables[2].numpy(), [0, 25, 0])
     assert_close(table, [[1, 1], [0.9, 0.3], [1, 1]])
+
+
+@pytest.mark.parametrize("moving", [False, True])
+def test_a_norm_along_the_rows_covers_the_slice_and_no_more(device, run, moving):
+    parent = tf.Variable(tf.fill([6, 2], 3.0), constraint=keras.constraints.MaxNorm(1.0))
+    view = tso.SliceVariable(parent, tf.Variable([1, 2, 1]) if moving else [1, 2])
+    gradient = tf.constant([[-1.0] * 2, [0] * 2, [0] * 2]) if moving else sparse([0], [[-1.0] * 2])
+    optimizer = tso.optimizers.SGD(1.0)
+    run(lambda: optimizer.apply([gradient], [view]))()
+    assert_close(parent[:, 0], [3, 0.8, 0.6, 3, 3, 3])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "expected"),
+    [("^kernel$", None, 1), ("kernel", "part", 1), ("part", "part", 1), ("dense", None, 0.5)],
+)
+def test_names_exclude_a_slice_from_decay_as_they_do_its_parent(pattern, name, expected):
+    layer = keras.layers.Dense(1, kernel_initializer="ones", name="dense")
+    layer.build([None, 2])
+    optimizer = tso.optimizers.AdamW(1.0, 0.5)
+    optimizer.exclude_from_weight_decay(var_names=[pattern])
+    optimizer.apply([tf.zeros([1])], [tso.SliceVariable(layer.kernel, 0, name=name)])
+    assert layer.kernel.numpy()[:, 0].tolist() == [expected, 1]
+
+
+def test_averages_follow_a_new_momentum_and_finalize_only_what_is_asked():
+    def train(module):
+        variables, optimizer = [tf.Variable(1.0) for _ in range(2)], module.SGD(0.1, use_ema=True)
+        for optimizer.ema_momentum in (0.9, 0.9, 0.5):
+            optimizer.apply([tf.ones([])] * 2, variables)
+        optimizer.finalize_variable_values(variables[:1])
+        return tf.stack(variables)
+
+    assert_close(train(tso.optimizers), train(keras.optimizers))

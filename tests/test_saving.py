@@ -155,3 +155,21 @@ np.save(folder + "/y", [model(ids), exported.serve(ids), served])
         tmp_path,
     )
     assert_close(np.load(tmp_path / "y.npy"), [model(np.arange(12).reshape(6, 2))] * 3)
+
+
+@pytest.mark.parametrize("kind", ["slices", "stock"])
+def test_a_learning_rate_set_after_loading_stays(tmp_path, kind):
+    saved_models.save(train(build(kind), range(1)), tmp_path, "weights")
+    model = saved_models.load(kind, tmp_path, "weights")
+    before, model.optimizer.learning_rate = model.get_weights()[0], 0.0
+    assert_same_bits(train(model, range(1)).get_weights()[0], before)
+    assert int(model.optimizer.iterations.numpy()) == 2
+
+
+def test_a_model_whose_layer_was_frozen_after_training_loads_with_a_warning(tmp_path):
+    model = train(build("lazy"), range(1))
+    model.layers[0].trainable = False
+    model.save(tmp_path / "model.keras")
+    with pytest.warns(UserWarning, match="starts afresh"):
+        loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert_same_weights(loaded, model, "lazy")

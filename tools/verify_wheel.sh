@@ -12,6 +12,7 @@ cd "$(dirname "$0")/.."
 root=$PWD
 source tools/toolchains.sh
 use_python_tools
+unset PYTHONDONTWRITEBYTECODE # Or each process of the tests would compile TensorFlow anew.
 
 read -r -a supported <<<"$(supported_tensorflows)"
 read -r -a versions <<<"${TSO_TENSORFLOWS:-${supported[*]}}"

@@ -22,9 +22,11 @@ class MirroredSlice(_internals.MirroredVariable, SliceVariable):
         root = root_of(parent)
         if root.synchronization == tf.VariableSynchronization.ON_READ:
             raise ValueError(f"{root.name} is synchronized on read, so it cannot be trained.")
-        name = name or default_name(parent)
+        name = name or default_name(parent.name)
         copies = [SliceVariable(copy, key, name=name, **index_set) for copy in root.values]
         self._parent = parent
+        for copy in copies:
+            copy._mirrored_origin = self._origin
         self._number = copies[0]._number
         policy = _internals.update_policy(root)
         super().__init__(root.distribute_strategy, copies, root.aggregation, policy)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -38,6 +40,7 @@ class ExactTable:
     def __init__(self, table: keras.Variable) -> None:
         self._table = table
         self._owner: Any = lambda: None
+        self._owner_count = 1
         self._settings: Settings | None = None
         self._slots: tuple[keras.Variable, ...] = ()
         self._whole_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
@@ -50,6 +53,8 @@ class ExactTable:
             self._m, self._v = (stub(np.zeros([1, width]), [None, width], dtype) for _ in range(2))
             self._row_step, self._ratios = stub([0.0], [None]), stub([1.0], [None])
             self._step, self._epsilon = stub(0.0, []), stub(1.0, [])
+            self._all_current_at = stub(0.0, [])
+            self._owners = stub([0.0], [None])  # Its length counts the optimizers that came.
             # It is emptied afterwards, as broadcasting an empty value to other workers crashes.
             self._history = stub(np.zeros([1, 4]), [None, None])
             _assign(self._history, np.zeros([0, 4]))
@@ -90,22 +95,40 @@ class ExactTable:
                     _internals.replace_stored(self._slots[i], spare)
             _assign(self._row_step, tf.zeros([rows], tf.float64))
             _assign(self._step, 0.0)
+            _assign(self._all_current_at, 0.0)
+            self._owner_count += 1
+            _assign(self._owners, np.zeros(self._owner_count))
             _assign(self._epsilon, settings[2])
             _assign(self._ratios, fitted.ratios)
             _assign(self._history, history)
         self._owner, self._settings, self._slots = weakref.ref(owner), settings, (m, v)
 
-    def check_owner(self, optimizer: Any, settings: Settings) -> None:
-        """Raises unless `optimizer` is the one that was attached last, and is unchanged."""
+    def check_owner(self, optimizer: Any, settings: Settings) -> list[Any]:
+        """Raises unless `optimizer` is the one that was attached last, and is unchanged.
+
+        Returns the ops that make a traced step raise once another optimizer has taken over.
+        """
+        message = (
+            f"Another exact optimizer has been built for {self._table.path} since this one. A "
+            "table can have only one; make a new optimizer."
+        )
         if self._owner() is not optimizer:
-            raise ValueError(
-                f"Another exact optimizer has been built for {self._table.path} since this one. A "
-                "table can have only one; make a new optimizer."
-            )
+            raise ValueError(message)
         if settings != self._settings:
             raise ValueError(
                 "In exact mode the betas and epsilon cannot change after the first step."
             )
+        if tf.executing_eagerly():
+            return []
+        owners = _replicas.read(self._owners)
+        if _internals.in_xla():  # It drops assertions, but compiles anew for another shape.
+            name = "another_exact_optimizer_has_been_built_for_this_table"
+            return [tf.ensure_shape(owners, [self._owner_count], name=name)]
+        return [
+            tf.raw_ops.Assert(
+                condition=tf.equal(tf.size(owners), self._owner_count), data=[message]
+            )
+        ]
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """The rows at a vector of `ids` as they are now. Nothing is written."""
@@ -120,32 +143,51 @@ class ExactTable:
 
         def compute(parent: tf.Tensor) -> tf.Tensor:
             rows = self._caught_up(_xla.gather(parent, table.region), views, replica)[0]
-            return _xla.barrier([tf.cast(rows, table.dtype)])[0]
+            return tf.cast(rows, table.dtype)
 
         return _gradients.with_read_gradient(table.read_parent(), table.region, compute)
 
     def catch_up(self) -> None:
         """Brings every row up to date."""
-        ids = None
         if self._settings is None:
-            if tf.executing_eagerly():
-                return
-            # The graph may run after an optimizer is attached. Under XLA only ids fit the stubs.
             self._whole_readers.update(_internals.enclosing_graphs())
-            ids = tf.range(self._table.shape[0], dtype=tf.int64) if _internals.in_xla() else None
-        for replica in _replicas.each(self._table):
+
+        def advance(replica: int) -> None:
+            # The graph may run after an optimizer is attached. Under XLA only ids fit the stubs.
+            by_ids = self._settings is None and _internals.in_xla()
+            ids = tf.range(self._table.shape[0], dtype=tf.int64) if by_ids else None
             self._advance(self._views(replica, ids), replica)
+            _replicas.local(self._all_current_at, replica).assign(
+                _replicas.read(self._step, replica)
+            )
+
+        self._if_behind(advance)
 
     def catch_up_region(self, region: Region) -> None:
         """Brings up to date the rows that `region` touches, for a slice or another optimizer."""
-        if region.is_empty or (self._settings is None and tf.executing_eagerly()):
-            return
-        if 0 in region.index_axes:
-            ids = tf.reshape(region.indices, [-1, len(region.index_axes)])[:, 0]
-        else:
-            ids = _ids.as_vector(region.ranges[0])
-        for replica in _replicas.each(self._table):
+
+        def advance(replica: int) -> None:
+            if 0 in region.index_axes:
+                ids = tf.reshape(region.indices, [-1, len(region.index_axes)])[:, 0]
+            else:
+                ids = _ids.as_vector(region.ranges[0])
             self._advance(self._views(replica, ids, padded=True), replica)
+
+        if not region.is_empty:
+            self._if_behind(advance)
+
+    def _if_behind(self, advance: Callable[[int], None]) -> None:
+        if self._settings is None and tf.executing_eagerly():
+            return
+        for replica in _replicas.each(self._table):
+            behind = _replicas.read(self._all_current_at, replica) < _replicas.read(
+                self._step, replica
+            )
+            if (
+                _internals.in_xla()
+            ):  # It knows the size, and so drops the branch if there are stubs.
+                behind &= tf.size(_replicas.read(self._history, replica)) > 0
+            tf.cond(behind, functools.partial(advance, replica), lambda: None)
 
     def begin_step(self, rows: Rows) -> None:
         """Brings `rows` up to date, and counts them as having taken the step that follows."""

@@ -42,7 +42,7 @@ def with_read_gradient(parent: tf.Tensor, region: Region, compute: Any) -> tf.Te
     @tf.custom_gradient
     def read_region(tensor: tf.Tensor) -> Any:
         with _internals.stop_recording():
-            values = compute(tensor)
+            (values,) = _xla.barrier([compute(tensor)])
         return values, lambda grad: _spread(Piece(region, tf.convert_to_tensor(grad)))
 
     return read_region(parent)

@@ -7,6 +7,7 @@ that our subclasses implement for TensorFlow are in `_protocols.py`.
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,6 +83,18 @@ def stored(variable: Any) -> Any:
 def replace_stored(variable: keras.Variable, value: tf.Variable) -> None:
     """Makes a Keras variable wrap another TensorFlow variable of the same shape."""
     variable._value = value
+
+
+def asked_for_a_key() -> bool:
+    """Whether the caller's caller is a stock optimizer that wants only a variable's identity."""
+    return sys._getframe(2).f_code.co_name == "_var_key"
+
+
+def show_averages(wrapper: Any, inner: Any) -> None:
+    """Lets SwapEMAWeights, which unwraps one optimizer only, find the averages of `inner`."""
+    if hasattr(inner, "_model_variables_moving_average"):
+        for name in ("_trainable_variables", "_model_variables_moving_average"):
+            vars(wrapper)[name] = tuple(getattr(inner, name))
 
 
 def unique_id(variable: Any) -> str:
@@ -205,7 +218,8 @@ class OptimizerState:
     def inherit_exclusion(self, variable: Any, source: Any) -> None:
         """Excludes `variable` from weight decay if `source` was."""
         excluded: set[str] = getattr(self._optimizer, "_exclude_from_weight_decay", set())
-        if unique_id(source) in excluded:
+        pattern = getattr(self._optimizer, "_exclude_from_weight_decay_pattern", None)
+        if unique_id(source) in excluded or (pattern is not None and pattern.search(source.name)):
             excluded.add(unique_id(variable))
 
     def overwrite_with_gradients(self, grads: Any, variables: Any) -> tuple[Any, Any]:

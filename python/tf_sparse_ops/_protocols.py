@@ -289,7 +289,8 @@ class DeferredVariable(keras.Variable):
     @property
     def value(self) -> Any:
         """The TensorFlow variable, brought up to date."""
-        self._make_current()
+        if not _internals.asked_for_a_key():
+            self._make_current()
         return super().value
 
     @property

@@ -128,6 +128,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
     """
 
     _kinds: Any  # Makes the slice of a distributed parent. Set by `_distributed.py`.
+    _mirrored_origin: Any = None  # For one replica's copy, the `_origin` of the mirrored slice.
 
     @classmethod
     def _variable_call(cls, parent: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +148,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         key = ... if key is None and indices is None else key
         self._parent = parent
         self._region, self._moving = choose(parent, key, indices, axis)
-        self._name = name or default_name(parent)
+        self._name = name or default_name(parent.name)
         if not re.fullmatch(r"[A-Za-z0-9.][\w.\-/]*", self._name):
             raise ValueError(f"name = {name!r} is not a valid name for a variable.")
         shape = self._region.shape
@@ -156,7 +157,10 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
             shape = tf.TensorShape(before).concatenate(self._moving.source.shape).concatenate(after)
         self._shape = tf.TensorShape(shape)
         self._token: tf.Tensor | None = None
-        self._start(root._root if isinstance(root, SliceVariable) else root, self._name)
+        path = name or default_name(
+            parent.path if isinstance(parent, keras.Variable) else parent.name
+        )
+        self._start(root._root if isinstance(root, SliceVariable) else root, path)
         if self._moving is None:
             self._link_from_parent()
         _stock_ops.install()
@@ -212,8 +216,9 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         if self._moving is not None:
             axis = self._moving.axis
             view = view.take(self._moving.ids(self._region.shape[axis]), axis)
-        if isinstance(self._origin, DeferredVariable):
-            self._origin.catch_up_region(view.region)
+        origin = self._origin if self._mirrored_origin is None else self._mirrored_origin
+        if isinstance(origin, DeferredVariable):
+            origin.catch_up_region(view.region)
         return view
 
     def _read(self, view: View, token: tf.Tensor | None = None) -> tf.Tensor:
@@ -444,7 +449,6 @@ class _Written(SliceVariable):
             return super().read_value()
 
 
-def default_name(parent: Any) -> str:
-    """The name of a slice of `parent` that was given none."""
-    name = parent.path if isinstance(parent, keras.Variable) else parent.name.partition(":")[0]
-    return re.sub(r"[^\w.\-/]", "_", name).lstrip("_-/") + "_slice"
+def default_name(parent_name: str) -> str:
+    """The name of a slice that was given none."""
+    return re.sub(r"[^\w.\-/]", "_", parent_name.partition(":")[0]).lstrip("_-/") + "_slice"

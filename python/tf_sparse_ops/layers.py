@@ -33,6 +33,10 @@ class Embedding(keras.layers.Embedding):
         if self.quantization_mode is None and not asynchronous:
             ExactTable(self.weights[0])
 
+    def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
+        """Quantizes the table, as the stock layer does."""
+        super().quantize(mode, type_check and type(self) is not Embedding, **options)
+
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any) -> Any:
         """Looks up the rows for `inputs`."""

@@ -69,10 +69,10 @@ class _FusedAdam(FusedOptimizer):
 
     def _check(
         self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
-    ) -> None:
-        super()._check(trained, gradients, variables)
+    ) -> list[Any]:
+        checks = super()._check(trained, gradients, variables)
         if self.sparse_mode != "exact":
-            return
+            return checks
         for variable, gradient in zip(variables, gradients, strict=True):
             table, name = table_of(variable), getattr(variable, "_path", variable.name)
             if table is None and isinstance(gradient, Rows):
@@ -87,7 +87,8 @@ class _FusedAdam(FusedOptimizer):
                     'updated then, and sparse_mode="lazy" already equals dense Adam: use that.'
                 )
             if table is not None:
-                table.check_owner(self, self._settings())
+                checks += table.check_owner(self, self._settings())
+        return checks
 
     def _before_update(self, trained: Trained, gradient: Gradient) -> None:
         table = self._table(trained.variable)

@@ -6,6 +6,7 @@ is advanced only just before the row changes, and for all rows before it is read
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -37,7 +38,12 @@ class Average:
     """Keeps `average` the moving average of `variable`, whose sparse updates are along `axis`."""
 
     def __init__(
-        self, variable: Any, average: keras.Variable, axis: int, clock: Clock, momentum: float
+        self,
+        variable: Any,
+        average: keras.Variable,
+        axis: int,
+        clock: Clock,
+        momentum: Callable[[], float],
     ) -> None:
         self._variable, self._average, self._axis = variable, average, axis
         self._clock, self._momentum = clock, momentum
@@ -64,7 +70,7 @@ class Average:
             variable, average = rows.within(variable), rows.within(average)
             row_steps = row_steps.take(rows.ids, padded=rows.padded)
         now, since = _replicas.read(self._clock.now, replica), row_steps.read()
-        kept = float64(self._momentum) ** (now - since)
+        kept = float64(self._momentum()) ** (now - since)
         kept = tf.where(since < _replicas.read(self._clock.restart, replica), float64(0), kept)
         weights, old = widen(variable.read()), average.read()
         if weights.shape.rank:

@@ -16,7 +16,7 @@ from tf_sparse_ops import _ids, _internals, _replicas
 from tf_sparse_ops._apply import Gradient, Rows, Rule
 from tf_sparse_ops._exact_table import table_of
 from tf_sparse_ops._internals import OptimizerState
-from tf_sparse_ops._ops import arithmetic_type, float64, widen
+from tf_sparse_ops._ops import View, arithmetic_type, float64, widen
 from tf_sparse_ops._slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import _preparation
 from tf_sparse_ops.optimizers._accumulation import Accumulator
@@ -33,6 +33,7 @@ class Trained:
 
     variable: Any
     axis: int = 0  # Along which sparse gradients come.
+    moves: bool = False  # Whether it is trained through a moving index set.
     slots: dict[str, keras.Variable] = dataclasses.field(default_factory=dict)
     average: Average | None = None
     accumulator: Accumulator | None = None
@@ -110,7 +111,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             moving = moving_of(variable)
             if moving is not None:
                 _internals.claim(variable)
-            trained = Trained(target_of(variable), moving.axis if moving else 0)
+            trained = Trained(target_of(variable), moving.axis if moving else 0, bool(moving))
             book.trained.setdefault(self._var_key(variable), trained)
         targets = [trained.variable for trained in book.trained.values()]
         inherit_exclusions(self, targets)
@@ -124,7 +125,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                         trained.slots["average"],
                         trained.axis,
                         book.clock,
-                        self.ema_momentum,
+                        lambda: self.ema_momentum,
                     )
                 if "gradient_accumulator" in trained.slots:
                     total = trained.slots["gradient_accumulator"]
@@ -158,7 +159,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         grads, variables = self._pair(grads, trainable_variables)
         trained = [self._find(variable) for variable in variables]
         gradients = list(map(_preparation.normalize, grads, variables))
-        self._check(trained, gradients, variables)
+        checks = self._check(trained, gradients, variables)
 
         if self.loss_scale_factor is not None:
             gradients = [
@@ -172,7 +173,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             return  # The replicas share one copy, which the first has updated.
 
         # A kernel checks its own ids, but no other write may start before that check either.
-        checks = [
+        checks += [
             _ids.checked(g.ids, t.variable.shape[g.axis])
             for t, g in zip(trained, gradients, strict=True)
             if isinstance(g, Rows)
@@ -215,8 +216,8 @@ class FusedOptimizer(keras.optimizers.Optimizer):
 
     def _check(
         self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
-    ) -> None:
-        """Raises for what cannot be done, before anything is."""
+    ) -> list[Any]:
+        """Raises for what cannot be done, before anything is. Returns ops that check the rest."""
         for one, gradient, variable in zip(trained, gradients, variables, strict=True):
             if moving_of(variable) and trained.count(one) > 1:
                 raise ValueError(
@@ -229,6 +230,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                     f"With use_ema or gradient accumulation, {variable.name} takes ids only along "
                     f"axis {one.axis}, which the optimizer was built for."
                 )
+        return []
 
     def _step(self, trained: list[Trained], gradients: list[Gradient]) -> None:
         steps, calls = self.gradient_accumulation_steps, _replicas.read(OptimizerState(self).calls)
@@ -290,7 +292,13 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         self._before_update(trained, gradient)
         view, constraint = _replicas.view(trained.variable), trained.variable.constraint
         rows = gradient if isinstance(gradient, Rows) else None
-        changed = None if rows is None or _spans(constraint, rows) else rows
+        # A fixed slice is constrained whole, and so is a variable whose rows are tied together.
+        whole = rows is None or (
+            constraint is not None
+            and not trained.moves
+            and (isinstance(trained.variable, SliceVariable) or _spans(constraint, rows))
+        )
+        changed = None if whole else rows
         if trained.average is not None:
             if changed is None:
                 trained.average.catch_up_if_behind()
@@ -298,11 +306,11 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                 trained.average.catch_up(changed)
         slots = [_replicas.view(trained.slots[name]) for name in self._slot_names()]
         rule.apply(view, slots, gradient, decay)
-        if constraint is not None:
-            if changed is not None:
-                view = changed.within(view)
-                constraint = getattr(trained.variable, "_origin", trained.variable).constraint
+        if constraint is not None and changed is None:
             view.write(constraint(view.read()), settled=True)
+        elif constraint is not None and changed is not None:
+            origin = getattr(trained.variable, "_origin", trained.variable)
+            _constrain_rows(origin.constraint, changed.within(view), changed)
 
     def _before_update(self, trained: Trained, gradient: Gradient) -> None:
         """An exact optimizer that trained this table may have left steps pending."""
@@ -315,14 +323,15 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     def _end_update(self, trained: Trained, rule: Rule, decay: tf.Tensor) -> None:
         """Called once per update for each variable, after `_update` has covered its gradient."""
 
-    def _overwrite_with_averages(self) -> None:
-        for trained in self._book.trained.values():
-            if trained.average is not None:
+    def _overwrite_with_averages(self, variables: Any = None) -> None:
+        keys = self._book.trained if variables is None else set(map(self._var_key, variables))
+        for key, trained in self._book.trained.items():
+            if trained.average is not None and key in keys:
                 trained.average.overwrite_variable()
 
     def finalize_variable_values(self, var_list: Any = None) -> None:
         """Ends training, as `fit` does: with `use_ema`, sets each variable to its average."""
-        self._overwrite_with_averages()
+        self._overwrite_with_averages(var_list)
 
     def _targets(self) -> list[Any]:
         return [trained.variable for trained in self._book.trained.values()]
@@ -338,6 +347,17 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Raises: the fused step does not go through this method."""
         raise NotImplementedError("Call apply or apply_gradients.")
+
+
+def _constrain_rows(constraint: Any, view: View, rows: Rows) -> None:
+    values = view.read()
+    if _spans(constraint, rows):  # A repeated row must count once towards a norm.
+        first = _ids.along(_ids.is_first(rows.ids), rows.axis, values.shape.rank)
+        values = constraint(tf.where(first, values, tf.zeros_like(values)))
+        values = tf.gather(values, _ids.first_positions(rows.ids), axis=rows.axis)
+    else:
+        values = constraint(values)
+    view.write(values, settled=True)
 
 
 def _spans(constraint: Any, rows: Rows) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from tf_sparse_ops._slice_variable import SliceVariable
 
 _REGIONS = "regions"
+_WITHOUT_STATE = "load the weights alone: before compiling, or with compile=False."
 
 
 def _digests(variables: list[Any]) -> Any:
@@ -19,57 +21,58 @@ def _digests(variables: list[Any]) -> Any:
 class SavedState:
     """Stores variables by position, as Keras does, plus a digest of each slice's region.
 
-    Keras only warns when it drops state. Here state that does not fit is an error, and state that
-    comes before the optimizer is built waits for that.
+    State that comes before the optimizer is built waits for that. State that does not fit is an
+    error where slices are involved. Otherwise it is skipped with a warning, as in Keras, so that a
+    model still loads after a layer was frozen or grown.
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[str, Any] | None = None
+        self._waiting: dict[str, Any] = {}
+        self._early = 0  # How many variables were loaded before the others came to wait.
 
     def save(self, optimizer: Any, trained: list[Any], store: Any) -> None:
         """Writes the state of `optimizer`, which was built for `trained`."""
-        if self._waiting is not None:
-            for key, value in self._waiting.items():
-                store[key] = value
-            return
-        for i, variable in enumerate(optimizer.variables):
-            store[str(i)] = variable.numpy()
+        state = self._waiting | {str(i): v.numpy() for i, v in enumerate(optimizer.variables)}
         if len(digests := _digests(trained)):
-            store[_REGIONS] = digests
+            state[_REGIONS] = digests
+        for key, value in state.items():
+            store[key] = value
 
-    def load(self, optimizer: Any, trained: list[Any], store: Any) -> None:
-        """Undoes `save`. Nothing is assigned unless everything fits."""
-        keys, variables = list(store.keys()), optimizer.variables
-        count = len(keys) - (_REGIONS in keys)
-        if count > len(variables) and not optimizer.built:
+    def load(self, optimizer: Any, trained: list[Any], store: Any, skip: int = 0) -> None:
+        """Undoes `save`, but for the first `skip` variables."""
+        keys, variables, self._waiting = list(store.keys()), optimizer.variables, {}
+        saved = [tuple(store[str(i)].shape) for i in range(len(keys) - (_REGIONS in keys))]
+        needed = [tuple(variable.shape) for variable in variables]
+        digests = _digests(trained)
+        if not optimizer.built and saved[: len(needed)] == needed:
+            # The counter and the learning rate are loaded now, so that later changes to them stay.
             self._waiting = {key: np.array(store[key]) for key in keys}
-            return
-        self._waiting = None
-        # Before its first step an optimizer has only scalars: its counter and its learning rate.
-        never_ran = (
-            count <= 2
-            and count < len(variables)
-            and all(store[str(i)].shape == () for i in range(count))
-            and not any(np.array(store[key]) for key in keys if key == "0")
-        )
-        if never_ran:
-            variables = variables[:count]
-        elif not np.array_equal(store[_REGIONS] if _REGIONS in keys else [], _digests(trained)):
+            self._early = len(variables)
+        elif saved in ([()], [(), ()]) and not np.array(store["0"]):
+            variables = variables[: len(saved)]  # Saved before its first step.
+        elif optimizer.built and not np.array_equal(
+            store[_REGIONS] if _REGIONS in keys else [], digests
+        ):
             raise ValueError(
                 f"The saved state of {optimizer.name} is for other regions than those it trains. "
-                "Make the same slices, or load the weights before compiling."
+                f"Make the same slices, or {_WITHOUT_STATE}"
             )
-        saved = [tuple(store[str(i)].shape) for i in range(count)]
-        if saved != [tuple(variable.shape) for variable in variables]:
-            raise ValueError(
-                f"The saved state of {optimizer.name} has shapes {saved}, but it needs "
-                f"{[tuple(variable.shape) for variable in variables]}. Use the same optimizer and "
-                "options, or load the weights before compiling."
+        elif saved != needed:
+            problem = (
+                f"The saved state of {optimizer.name} has shapes {saved}, but it needs {needed}."
             )
-        for i, variable in enumerate(variables):
+            if _REGIONS in keys:
+                raise ValueError(
+                    f"{problem} Use the same optimizer and options, or {_WITHOUT_STATE}"
+                )
+            warnings.warn(f"{problem} It starts afresh.", stacklevel=2)
+            if skip:  # Bias correction must not take empty slots for old ones.
+                variables[0].assign(0)
+            return
+        for i, variable in list(enumerate(variables))[skip:]:
             variable.assign(store[str(i)])
 
     def finish(self, optimizer: Any, trained: list[Any]) -> None:
         """Loads what has waited for `optimizer` to be built."""
-        if self._waiting is not None:
-            self.load(optimizer, trained, self._waiting)
+        if self._waiting:
+            self.load(optimizer, trained, self._waiting, self._early)

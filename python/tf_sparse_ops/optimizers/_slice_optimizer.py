@@ -59,6 +59,14 @@ def _revive(config: dict[str, Any], weights: list[Any]) -> SliceVariable:
     return SliceVariable(found[0], region, name=config["name"])
 
 
+def _inner_option(name: str) -> property:
+    def assign(self: Any, value: Any) -> None:
+        if hasattr(self, "inner_optimizer"):  # Keras's constructor sets its defaults before that.
+            setattr(self.inner_optimizer, name, value)
+
+    return property(lambda self: getattr(self.inner_optimizer, name), assign)
+
+
 @register
 class SliceOptimizer(keras.optimizers.Optimizer):
     """Trains only `slices` of the weights that they view, and every other trainable weight whole.
@@ -133,6 +141,7 @@ class SliceOptimizer(keras.optimizers.Optimizer):
         with _internals.creation_scope():
             self.inner_optimizer.build(book.trained)
             super().build(weights)
+            _internals.show_averages(self, self.inner_optimizer)
             book.saved.finish(self, self._fixed())
 
     def _fixed(self) -> list[Any]:
@@ -176,15 +185,11 @@ class SliceOptimizer(keras.optimizers.Optimizer):
     def learning_rate(self, value: Any) -> None:
         self.inner_optimizer.learning_rate = value
 
-    @property
-    def loss_scale_factor(self) -> Any:
-        """The inner optimizer's fixed loss scale, which a LossScaleOptimizer turns off."""
-        return self.inner_optimizer.loss_scale_factor
-
-    @loss_scale_factor.setter
-    def loss_scale_factor(self, value: Any) -> None:
-        if hasattr(self, "inner_optimizer"):
-            self.inner_optimizer.loss_scale_factor = value
+    weight_decay = _inner_option("weight_decay")
+    clipnorm = _inner_option("clipnorm")
+    global_clipnorm = _inner_option("global_clipnorm")
+    clipvalue = _inner_option("clipvalue")
+    loss_scale_factor = _inner_option("loss_scale_factor")
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Excludes variables, with their slices, from the inner optimizer's weight decay."""

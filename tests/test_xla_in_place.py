@@ -1,0 +1,73 @@
+"""Under XLA a step neither copies nor computes anything the size of the table."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_sparse_ops as tso
+
+ROWS = 50021
+FREE = {"parameter", "get-tuple-element", "bitcast", "scatter", "dynamic-update-slice"}
+
+
+def table_sized_work(read, optimizer, variables):
+    optimizer.build(variables)
+
+    @tf.function(jit_compile=True)
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(read(ids) ** 2)
+        optimizer.apply(tape.gradient(loss, variables), variables)
+        return loss
+
+    program = step.experimental_get_compiler_ir(tf.constant([1, 5, 5, 9]))("optimized_hlo")
+    kinds = re.findall(rf"= \w+\[{ROWS}[,\]]\S* ([\w-]+)\(", program)
+    assert "parameter" in kinds
+    return [
+        kind for kind in kinds if kind not in {*FREE, "fusion"}
+    ]  # A fusion's body is listed too.
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_ema": True},
+        {"gradient_accumulation_steps": 2},
+        {"gradient_accumulation_steps": 2, "global_clipnorm": 1.0},
+    ],
+    ids=str,
+)
+def test_lazy_options(cpu, options):
+    layer = keras.layers.Embedding(ROWS, 8)
+    layer.build()
+    assert table_sized_work(layer, tso.optimizers.AdamW(**options), layer.weights) == []
+
+
+@pytest.mark.parametrize("kind", ["exact", "exact_accumulated", "lazy", "stock_sgd", "sliced"])
+def test_our_embedding(cpu, kind):
+    layer = tso.layers.Embedding(ROWS, 8)
+    layer.build()
+    optimizer = {
+        "exact": lambda: tso.optimizers.AdamW(sparse_mode="exact"),
+        "exact_accumulated": lambda: tso.optimizers.AdamW(
+            sparse_mode="exact", gradient_accumulation_steps=2
+        ),
+        "lazy": tso.optimizers.AdamW,
+        "stock_sgd": keras.optimizers.SGD,
+        "sliced": lambda: tso.optimizers.SliceOptimizer(
+            "adam", [tso.SliceVariable(layer.embeddings, np.s_[:7])]
+        ),
+    }[kind]()
+    assert table_sized_work(layer, optimizer, layer.weights) == []
+
+
+@pytest.mark.parametrize("key", [np.s_[5:9], np.s_[5:90:3, 2:4], [7, 3], "moving"], ids=str)
+def test_slices(cpu, key):
+    view = tso.SliceVariable(
+        tf.Variable(tf.ones([ROWS, 8])), tf.Variable([1, 2]) if key == "moving" else key
+    )
+    assert table_sized_work(lambda _: view, tso.optimizers.Adam(), [view]) == []
