@@ -91,6 +91,9 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
                 "bare_loop_huge_pages": call(bare_loop.adam, uniform, huge_pages=True),
                 "ours_kernel_alone": call(tf_side.kernel_on_rows, uniform),
                 "empty_function": tf_side.empty_function,
+                "empty_function_cold": lambda: tf_side.empty_function(
+                    tf_side.kernel_on_rows(uniform)
+                ),
             },
             {"torch": (peers.sparse_adam, uniform)},
             {"tf_composed": 8, "keras": 200, "torch": 10, "bare_loop": 1 / 1.25},

@@ -113,11 +113,16 @@ def kernel_on_columns(work: Columns) -> Contender:
     )
 
 
-def empty_function() -> Contender:
-    """What a call of any `tf.function` costs, with warm caches."""
-    return Contender(
-        tf.function(lambda ids, values: None), lambda _: (tf.constant([0]), tf.constant([0.0]))
-    )
+def empty_function(after: Contender | None = None) -> Contender:
+    """What a call of any `tf.function` costs: with warm caches, or after an untimed step."""
+
+    def inputs(number: int) -> tuple[Any, ...]:
+        arguments = tf.constant([0]), tf.constant([0.0])
+        if after is not None:
+            after.time(number)
+        return arguments
+
+    return Contender(tf.function(lambda ids, values: None), inputs)
 
 
 def columns(work: Columns) -> Contender:

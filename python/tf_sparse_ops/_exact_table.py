@@ -20,6 +20,7 @@ from tf_sparse_ops._protocols import DeferredVariable
 from tf_sparse_ops._region import Region
 
 Settings = tuple[float, float, float]  # beta1, beta2, epsilon
+State = dict[str, tf.Tensor]  # The catch-up ops' step, epsilon, history and ratios.
 
 
 def table_of(variable: Any) -> ExactTable | None:
@@ -138,11 +139,11 @@ class ExactTable:
         table = views[0]
         if not _internals.in_xla():
             return _library.load().resource_slice_read_adam_catch_up(
-                **self._op_inputs(views, replica)
+                **_op_inputs(views, self._state(replica))
             )
 
         def compute(parent: tf.Tensor) -> tf.Tensor:
-            rows = self._caught_up(_xla.gather(parent, table.region), views, replica)[0]
+            rows = _caught_up(_xla.gather(parent, table.region), views, self._state(replica))[0]
             return tf.cast(rows, table.dtype)
 
         return _gradients.with_read_gradient(table.read_parent(), table.region, compute)
@@ -156,7 +157,7 @@ class ExactTable:
             # The graph may run after an optimizer is attached. Under XLA only ids fit the stubs.
             by_ids = self._settings is None and _internals.in_xla()
             ids = tf.range(self._table.shape[0], dtype=tf.int64) if by_ids else None
-            self._advance(self._views(replica, ids), replica)
+            _advance(self._views(replica, ids), self._state(replica))
             _replicas.local(self._all_current_at, replica).assign(
                 _replicas.read(self._step, replica)
             )
@@ -171,7 +172,7 @@ class ExactTable:
                 ids = tf.reshape(region.indices, [-1, len(region.index_axes)])[:, 0]
             else:
                 ids = _ids.as_vector(region.ranges[0])
-            self._advance(self._views(replica, ids, padded=True), replica)
+            _advance(self._views(replica, ids, padded=True), self._state(replica))
 
         if not region.is_empty:
             self._if_behind(advance)
@@ -193,8 +194,10 @@ class ExactTable:
         """Brings `rows` up to date, and counts them as having taken the step that follows."""
         replica = _internals.replica_id() or 0
         views = self._views(replica, rows.ids, padded=rows.padded)
-        self._advance(views, replica)
-        views[3].write(tf.fill(tf.shape(rows.ids), _replicas.read(self._step) + 1), settled=True)
+        state = self._state(replica)
+        # With the history one line longer, a catch-up to the next step does just that.
+        history = tf.concat([state["history"][:1], state["history"]], 0)
+        _advance(views, state | {"step": state["step"] + 1, "history": history})
 
     def end_step(self, step_size: tf.Tensor, kept: tf.Tensor) -> None:
         """Records a step that multiplied weights by `kept` and then moved them by `step_size`."""
@@ -212,7 +215,7 @@ class ExactTable:
         rows, replica = self._table.shape[0], _internals.replica_id() or 0
         count = -(-rows // gaps)
         ids = (tf.cast(step, tf.int64) * count + tf.range(count, dtype=tf.int64)) % rows
-        self._advance(self._views(replica, ids), replica)
+        _advance(self._views(replica, ids), self._state(replica))
 
     def _views(
         self, replica: int, ids: tf.Tensor | None = None, padded: bool = False
@@ -222,34 +225,33 @@ class ExactTable:
         views.append(_replicas.view(self._row_step, replica, shape[:1]))
         return views if ids is None else [view.take(ids, padded=padded) for view in views]
 
-    def _op_inputs(self, views: list[View], replica: int) -> dict[str, Any]:
-        names = ("var", "m", "v", "row_step", "begin", "end", "strides", "indices")
-        inputs = dict(
-            zip(names, [*(v.handle for v in views), *views[0].region_inputs()], strict=True)
-        )
-        for name in ("step", "epsilon", "history", "ratios"):
-            inputs[name] = _replicas.read(getattr(self, f"_{name}"), replica)
-        return {**inputs, "dtype": views[0].dtype, **views[0].region.attrs}
+    def _state(self, replica: int) -> State:
+        names = ("step", "epsilon", "history", "ratios")
+        return {name: _replicas.read(getattr(self, f"_{name}"), replica) for name in names}
 
-    def _advance(self, views: list[View], replica: int) -> None:
-        if not _internals.in_xla():
-            _library.load().resource_slice_adam_catch_up(**self._op_inputs(views, replica))
-            return
-        values = self._caught_up(views[0].read(), views, replica)
-        steps = tf.fill(tf.shape(values[0])[:1], _replicas.read(self._step, replica))
-        write_all(views, [*values, steps])
 
-    def _caught_up(self, rows: tf.Tensor, views: list[View], replica: int) -> Any:
-        """The lowering of the catch-up. With stubs, gathers clamp to their one row of zeros."""
-        history, ratios, epsilon, step = (
-            _replicas.read(v, replica)
-            for v in (self._history, self._ratios, self._epsilon, self._step)
-        )
-        m, v, row_step = (view.read() for view in views[1:])
-        unchanged = tf.cast(tf.range(tf.shape(history)[1]) < 3, tf.float64)[None]
-        history = tf.concat([unchanged, history[1:]], 0)
-        lines = tf.gather(history, tf.cast(step - row_step, tf.int64))
-        return _rules.adam_catch_up(widen(rows), m, v, lines, ratios, epsilon)
+def _op_inputs(views: list[View], state: State) -> dict[str, Any]:
+    names = ("var", "m", "v", "row_step", "begin", "end", "strides", "indices")
+    tensors = [*(view.handle for view in views), *views[0].region_inputs()]
+    inputs = dict(zip(names, tensors, strict=True))
+    return {**inputs, **state, "dtype": views[0].dtype, **views[0].region.attrs}
+
+
+def _advance(views: list[View], state: State) -> None:
+    if not _internals.in_xla():
+        _library.load().resource_slice_adam_catch_up(**_op_inputs(views, state))
+        return
+    values = _caught_up(views[0].read(), views, state)
+    write_all(views, [*values, tf.fill(tf.shape(values[0])[:1], state["step"])])
+
+
+def _caught_up(rows: tf.Tensor, views: list[View], state: State) -> Any:
+    """The lowering of the catch-up. With stubs, gathers clamp to their one row of zeros."""
+    m, v, row_step = (view.read() for view in views[1:])
+    unchanged = tf.cast(tf.range(tf.shape(state["history"])[1]) < 3, tf.float64)[None]
+    history = tf.concat([unchanged, state["history"][1:]], 0)
+    lines = tf.gather(history, tf.cast(state["step"] - row_step, tf.int64))
+    return _rules.adam_catch_up(widen(rows), m, v, lines, state["ratios"], state["epsilon"])
 
 
 def _assign(variable: tf.Variable, value: Any) -> None:
