@@ -144,7 +144,7 @@ class ExactTable:
 
         def compute(parent: tf.Tensor) -> tf.Tensor:
             rows = _caught_up(_xla.gather(parent, table.region), views, self._state(replica))[0]
-            return tf.cast(rows, table.dtype)
+            return _xla.barrier([tf.cast(rows, table.dtype)])[0]
 
         return _gradients.with_read_gradient(table.read_parent(), table.region, compute)
 
