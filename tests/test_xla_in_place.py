@@ -65,7 +65,7 @@ def test_our_embedding(cpu, kind):
     assert table_sized_work(layer, optimizer, layer.weights) == []
 
 
-@pytest.mark.parametrize("key", [np.s_[5:9], np.s_[5:90:3, 2:4], [7, 3], "moving"], ids=str)
+@pytest.mark.parametrize("key", [np.s_[5:9], 7, np.s_[5:90:3, 2:4], [7, 3], "moving"], ids=str)
 def test_slices(cpu, key):
     view = tso.SliceVariable(
         tf.Variable(tf.ones([ROWS, 8])), tf.Variable([1, 2]) if key == "moving" else key

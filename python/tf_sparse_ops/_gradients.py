@@ -43,8 +43,6 @@ def with_read_gradient(parent: tf.Tensor, region: Region, compute: Any) -> tf.Te
     def read_region(tensor: tf.Tensor) -> Any:
         with _internals.stop_recording():
             values = compute(tensor)
-            if region.is_static:  # XLA would fuse such a slice into each of its users.
-                (values,) = _xla.barrier([values])
         return values, lambda grad: _spread(Piece(region, tf.convert_to_tensor(grad)))
 
     return read_region(parent)

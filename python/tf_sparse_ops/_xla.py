@@ -18,10 +18,12 @@ from tf_sparse_ops._region import Region, reshape
 class _Windows:
     """A region as a list of places at which one contiguous window starts."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, *, split: bool = False) -> None:
         dims = region.op_axes
         ranges = [r[::-1] if r.step < 0 else r for r in region.ranges]
         listed = [a for a in dims if a is None or (ranges[a].step > 1 and len(ranges[a]) > 1)]
+        if split and not listed:
+            listed = [a for a in dims if len(ranges[a]) > 1][:1]
 
         self.window_dims = [i for i, axis in enumerate(dims) if axis not in listed]
         self.reversed_dims = [
@@ -57,7 +59,10 @@ def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
         return reshape(tf.zeros([0], tensor.dtype), [size or 0 for size in region.shape])
     if region.is_whole or not region.parent_shape:
         return reshape(tensor, region.shape)
-    windows = _Windows(region)
+    # XLA turns a gather of one window into a slice and fuses that into each of its users. It then
+    # cannot order the read before a write, and copies the array. A barrier would stop that too, but
+    # also XLA's inference of any size that depends on these values.
+    windows = _Windows(region, split=True)
     numbers = xla_data_pb2.GatherDimensionNumbers(
         offset_dims=windows.window_dims,
         collapsed_slice_dims=windows.listed_axes,
