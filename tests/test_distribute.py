@@ -67,6 +67,8 @@ def test_a_mirrored_slice_trains_and_resumes(mirrored, tmp_path, cls):
         with strategy.scope():
             parent, optimizer = tf.Variable(random((4, 3))), cls(0.1, epsilon=1.0)
             view = tso.SliceVariable(parent, np.s_[::2, [2, 0]])
+            if cls is keras.optimizers.Adam:  # Keras 3.12 cannot build inside a traced replica.
+                optimizer.build([view])
 
         def step():
             with tf.GradientTape() as tape:

@@ -332,6 +332,7 @@ def test_a_traced_step_is_refused_once_another_exact_optimizer_took_over(device,
     assert_same_bits(layer.embeddings.numpy(), before)
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="an older Keras")
 def test_a_stock_wrapper_does_not_catch_up_the_whole_table():
     layer = embedding(np.ones((40000, 1), np.float32))
     optimizer = keras.optimizers.MultiOptimizer(

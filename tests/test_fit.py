@@ -1,6 +1,7 @@
 """`model.fit` with SliceOptimizer and with our optimizers."""
 
 import copy
+import inspect
 
 import keras
 import numpy as np
@@ -208,6 +209,10 @@ def test_options_set_on_the_wrapper_reach_the_inner_optimizer():
     assert weight.numpy().tolist() == [0.25, 1]
 
 
+@pytest.mark.skipif(
+    "optimizer._trainable_variables" not in inspect.getsource(keras.callbacks.SwapEMAWeights),
+    reason="this Keras pairs the averages with the model's weights",
+)
 def test_swapping_averages_through_a_loss_scale():
     compare_tied(
         lambda: tso.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5),
