@@ -114,7 +114,9 @@ def keys(draw, shape):
             elif kind == "int":
                 key.append(draw(st.integers(-size, size - 1)))
             else:
-                dtype = draw(st.sampled_from([np.int8, np.int32, np.int64]))
+                dtype = draw(
+                    st.sampled_from([np.int8 if size <= 128 else np.int16, np.int32, np.int64])
+                )
                 sizes = block[draw(st.integers(0, len(block) - 1)) :]
                 key.append(draw(hnp.arrays(dtype, sizes, elements=st.integers(-size, size - 1))))
     return tuple(key) or (draw(st.sampled_from([..., None, True, False])),)

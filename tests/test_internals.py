@@ -81,7 +81,7 @@ def test_private_names_exist(tmp_path, owner):
 
 def test_xla_tracing_is_recognized(run):
     assert bool(run(lambda: tf.constant(_internals.in_xla()))()) == getattr(
-        run(print), "_jit_compile", False
+        run(lambda: None), "_jit_compile", False
     )
 
 

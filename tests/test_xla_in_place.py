@@ -27,7 +27,7 @@ def table_sized_work(read, optimizer, variables):
     kinds = re.findall(rf"= \w+\[{ROWS}[,\]]\S* ([\w-]+)\(", program)
     assert "parameter" in kinds
     return [
-        kind for kind in kinds if kind not in {*FREE, "fusion"}
+        kind for kind in kinds if kind not in {*FREE, "fusion", "call"}
     ]  # A fusion's body is listed too.
 
 
