@@ -157,10 +157,9 @@ class ExactTable:
             # The graph may run after an optimizer is attached. Under XLA only ids fit the stubs.
             by_ids = self._settings is None and _internals.in_xla()
             ids = tf.range(self._table.shape[0], dtype=tf.int64) if by_ids else None
-            _advance(self._views(replica, ids), self._state(replica))
-            _replicas.local(self._all_current_at, replica).assign(
-                _replicas.read(self._step, replica)
-            )
+            state = self._state(replica)
+            _advance(self._views(replica, ids), state)
+            _replicas.local(self._all_current_at, replica).assign(state["step"])
 
         self._if_behind(advance)
 
@@ -181,12 +180,10 @@ class ExactTable:
         if self._settings is None and tf.executing_eagerly():
             return
         for replica in _replicas.each(self._table):
-            behind = _replicas.read(self._all_current_at, replica) < _replicas.read(
-                self._step, replica
-            )
-            if (
-                _internals.in_xla()
-            ):  # It knows the size, and so drops the branch if there are stubs.
+            step = _replicas.read(self._step, replica)
+            behind = _replicas.read(self._all_current_at, replica) < step
+            # XLA knows the size, and so drops the branch while there are only stubs.
+            if _internals.in_xla():
                 behind &= tf.size(_replicas.read(self._history, replica)) > 0
             tf.cond(behind, functools.partial(advance, replica), lambda: None)
 
