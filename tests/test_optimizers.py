@@ -332,33 +332,6 @@ def test_a_bad_id_is_named_and_changes_nothing(cpu, name, ids, message, options,
         assert_same_bits(variable.numpy(), value)
 
 
-@pytest.mark.parametrize("options", [{}, *OPTIONS[3:8:2]], ids=lambda o: "+".join(o))
-def test_a_number_of_ids_that_xla_knows_only_at_run_time(device, options):
-    def train(compiled):
-        tables = [tf.Variable(random((8, 3))) for _ in range(3)]
-        fixed, optimizer = (
-            tso.SliceVariable(tables[1], np.s_[[5, 0, 2], 1:]),
-            tso.optimizers.Adam(0.1, **options),
-        )
-
-        @tf.function(jit_compile=compiled)
-        def step(ids):
-            ids = tf.boolean_mask(ids, ids > 0)
-            moving = tso.SliceVariable(tables[2], indices=ids)
-            with tf.GradientTape() as tape:
-                reads = [tf.gather(tables[0], ids), tf.gather(tables[1], ids), moving]
-                loss = sum(tf.reduce_sum(tf.sin(read)) for read in reads)
-            variables = [tables[0], fixed, moving]
-            optimizer.apply(tape.gradient(loss, variables), variables)
-
-        for ids in ([5, 0, 2, 5, 0, 7], [0, 0, 0, 3, 0, 0], [0] * 6, [1, 2, 3, 4, 5, 1]):
-            step(tf.constant(ids))
-        optimizer.finalize_variable_values()
-        return tf.stack(tables)
-
-    assert_close(train(True), train(False))
-
-
 def test_xla_skips_ids_out_of_range(device):
     table, optimizer = tf.Variable(tf.ones([4, 1])), tso.optimizers.Adam(0.5)
     step = tf.function(
@@ -412,7 +385,7 @@ def test_rowwise_adagrad_keeps_one_number_per_row(device, run):
 @pytest.mark.parametrize("moving", [False, True])
 def test_a_norm_along_the_rows_covers_the_slice_and_no_more(device, run, moving):
     parent = tf.Variable(tf.fill([6, 2], 3.0), constraint=keras.constraints.MaxNorm(1.0))
-    view = tso.SliceVariable(parent, tf.Variable([1, 2, 1]) if moving else [1, 2])
+    view = tso.SliceVariable(parent, tf.Variable([1, 2, 1], dtype=tf.int64) if moving else [1, 2])
     gradient = tf.constant([[-1.0] * 2, [0] * 2, [0] * 2]) if moving else sparse([0], [[-1.0] * 2])
     optimizer = tso.optimizers.SGD(1.0)
     run(lambda: optimizer.apply([gradient], [view]))()

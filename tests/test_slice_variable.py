@@ -55,13 +55,32 @@ def test_writes_match_a_stand_alone_variable(device, run, kind, write):
     view = tso.SliceVariable(
         parent, tf.Variable([4, 0, -3], dtype=tf.int64) if kind == "moving" else key
     )
-    if write == "run_time_item" and getattr(run(print), "_jit_compile", False):
+    if write == "run_time_item" and getattr(run(lambda: None), "_jit_compile", False):
         pytest.skip("XLA needs the size of a strided slice at compile time.")
     returned = run(lambda: tf.identity(WRITES[write](view)))()
     WRITES[write](alone)
     assert_close(returned, alone)
     assert_close(parent.numpy()[key], alone)
     assert_untouched_outside(parent, before, key)
+
+
+@pytest.mark.parametrize("kind", ["strided", "gathered", "moving"])
+def test_a_write_that_does_not_raise_for_a_bad_index_skips_it(device, kind):
+    ids = tf.Variable([1, 2, 3], dtype=tf.int64)
+    parent = tf.Variable(tf.zeros([5, 2]))
+    view = tso.SliceVariable(parent, {"strided": np.s_[1:4], "gathered": [1, 2, 3]}.get(kind, ids))
+
+    @tf.function(jit_compile=device == "CPU")
+    def write(bad):
+        view.scatter_nd_update([[bad, 1], [1, bad], [0, 0]], [7.0, 7.0, 1.0])
+        view.scatter_nd_add([[bad], [1]], [[7.0, 7.0], [1.0, 1.0]])
+        view.scatter_add(tf.IndexedSlices(tf.constant([[7.0, 7.0], [0, 1]]), tf.stack([bad, 2])))
+        view.scatter_max(tf.IndexedSlices(7.0, tf.stack([bad])))
+        view.batch_scatter_update(tf.IndexedSlices(tf.fill([3, 1], 7.0), tf.fill([3, 1], bad)))
+
+    write(tf.constant(3))
+    write(tf.constant(-1))
+    assert parent.numpy().tolist() == [[0, 0], [1, 0], [2, 2], [0, 2], [0, 0]]
 
 
 def test_reads_match_a_stand_alone_variable(device):

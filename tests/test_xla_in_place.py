@@ -13,7 +13,7 @@ ROWS = 50021
 FREE = {"parameter", "get-tuple-element", "bitcast", "scatter", "dynamic-update-slice"}
 
 
-def table_sized_work(read, optimizer, variables):
+def table_sized_work(read, optimizer, variables, start=""):
     optimizer.build(variables)
 
     @tf.function(jit_compile=True)
@@ -24,6 +24,7 @@ def table_sized_work(read, optimizer, variables):
         return loss
 
     program = step.experimental_get_compiler_ir(tf.constant([1, 5, 5, 9]))("optimized_hlo")
+    program = program[program.index(start) :]
     kinds = re.findall(rf"= \w+\[{ROWS}[,\]]\S* ([\w-]+)\(", program)
     assert "parameter" in kinds
     return [
@@ -47,16 +48,28 @@ def test_lazy_options(cpu, options):
     assert table_sized_work(layer, tso.optimizers.AdamW(**options), layer.weights) == []
 
 
-@pytest.mark.parametrize("kind", ["exact", "exact_accumulated", "lazy", "stock_sgd", "sliced"])
+def test_overwriting_with_averages_copies_only_on_the_steps_that_are_due(cpu):
+    layer = keras.layers.Embedding(ROWS, 8)
+    layer.build()
+    optimizer = tso.optimizers.AdamW(use_ema=True, ema_overwrite_frequency=100)
+    assert table_sized_work(layer, optimizer, layer.weights, start="ENTRY") == []
+
+
+@pytest.mark.parametrize(
+    "kind", ["exact", "exact_accumulated", "lazy", "stock_sgd", "sliced", "after_exact"]
+)
 def test_our_embedding(cpu, kind):
     layer = tso.layers.Embedding(ROWS, 8)
     layer.build()
+    if kind == "after_exact":
+        tso.optimizers.Adam(sparse_mode="exact").build(layer.weights)
     optimizer = {
         "exact": lambda: tso.optimizers.AdamW(sparse_mode="exact"),
         "exact_accumulated": lambda: tso.optimizers.AdamW(
             sparse_mode="exact", gradient_accumulation_steps=2
         ),
         "lazy": tso.optimizers.AdamW,
+        "after_exact": tso.optimizers.AdamW,
         "stock_sgd": keras.optimizers.SGD,
         "sliced": lambda: tso.optimizers.SliceOptimizer(
             "adam", [tso.SliceVariable(layer.embeddings, np.s_[:7])]

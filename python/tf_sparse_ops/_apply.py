@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _library, _rules, _xla
+from tf_sparse_ops import _ids, _internals, _library, _padding, _rules, _xla
 from tf_sparse_ops._ops import View, bad_input, float64, widen
 from tf_sparse_ops._region import GATHERED, Region, reshape
 
@@ -45,8 +45,17 @@ class Rows:
                 f"{ids.shape} and a variable of shape {tuple(shape)} need "
                 f"{ids.shape.concatenate(shape[1:])}."
             )
+        return Rows.along(0, values, ids, shape)
+
+    @staticmethod
+    def along(axis: int, values: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]) -> Rows:
+        """Flattens what `tf.gather(..., ids, axis=axis)` gives for an array of `shape`."""
         ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
-        return Rows(reshape(values, [ids.shape[0], *shape[1:]]), ids)
+        flat = (*shape[:axis], ids.shape[0], *shape[axis + 1 :])
+        if not _padding.is_needed(ids):
+            return Rows(_padding.pin(reshape(values, flat), axis), _padding.pin(ids), axis)
+        padding = _padding.Padding.of(ids, flat)
+        return Rows(padding.pad(values), padding.ids, axis, padded=True)
 
     def with_values(self, values: tf.Tensor) -> Rows:
         """The same ids with other values."""
@@ -142,7 +151,9 @@ class Rule:
         grad = tf.ensure_shape(grad, var.region.shape)
         views = [var, *slots]
         weights, *state = [widen(view.read()) for view in views]
-        if tf.get_static_value(weight_decay) != 0:
+        # A look at an eager tensor on a GPU would wait for that GPU.
+        on_gpu = tf.executing_eagerly() and "GPU" in weight_decay.device
+        if on_gpu or tf.get_static_value(weight_decay) != 0:
             lr = arguments["lr" if "lr" in arguments else "alpha"]
             weights -= weights * tf.cast(float64(weight_decay) * lr, weights.dtype)
         results = _rules.RULES[self.name](weights, *state, widen(grad), **arguments)
@@ -152,7 +163,7 @@ class Rule:
 def write_all(views: Sequence[View], values: Sequence[tf.Tensor]) -> Any:
     """Sets each view to values that were computed from all of them."""
     if _internals.in_xla():
-        values = _xla.barrier(values)
+        values = [_xla.after(view.read(), new) for view, new in zip(views, values, strict=True)]
     return tf.group(
         [view.write(new, settled=True) for view, new in zip(views, values, strict=True)]
     )

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _ids, _internals, _library, _replicas, _rules, _xla
+from tf_sparse_ops import _gradients, _ids, _internals, _library, _padding, _replicas, _rules, _xla
 from tf_sparse_ops._apply import Rows, write_all
 from tf_sparse_ops._history_basis import basis
 from tf_sparse_ops._ops import View, arithmetic_type, widen
@@ -45,6 +45,8 @@ class ExactTable:
         self._settings: Settings | None = None
         self._slots: tuple[keras.Variable, ...] = ()
         self._whole_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        # The names of the rows looked up under XLA, which a catch-up has to follow.
+        self._lookups: weakref.WeakKeyDictionary[tf.Graph, list[str]] = weakref.WeakKeyDictionary()
         width, dtype = table.shape[1], arithmetic_type(table.dtype)
 
         def stub(value: Any, shape: Any, dtype: tf.DType = tf.float64) -> tf.Variable:
@@ -125,11 +127,9 @@ class ExactTable:
         if _internals.in_xla():  # It drops assertions, but compiles anew for another shape.
             name = "another_exact_optimizer_has_been_built_for_this_table"
             return [tf.ensure_shape(owners, [self._owner_count], name=name)]
-        return [
-            tf.raw_ops.Assert(
-                condition=tf.equal(tf.size(owners), self._owner_count), data=[message]
-            )
-        ]
+        unchanged = tf.equal(tf.size(owners), self._owner_count)
+        with tf.device("/CPU:0"):  # A GPU cannot hold the message.
+            return [tf.raw_ops.Assert(condition=unchanged, data=[message])]
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """The rows at a vector of `ids` as they are now. Nothing is written."""
@@ -144,9 +144,11 @@ class ExactTable:
 
         def compute(parent: tf.Tensor) -> tf.Tensor:
             rows = _caught_up(_xla.gather(parent, table.region), views, self._state(replica))[0]
-            return _xla.barrier([tf.cast(rows, table.dtype)])[0]
+            return tf.cast(rows, table.dtype)
 
-        return _gradients.with_read_gradient(table.read_parent(), table.region, compute)
+        rows = _gradients.with_read_gradient(table.read_parent(), table.region, compute)
+        self._lookups.setdefault(rows.graph, []).append(rows.name)
+        return _padding.trim(rows, table.region)
 
     def catch_up(self) -> None:
         """Brings every row up to date."""
@@ -179,13 +181,23 @@ class ExactTable:
     def _if_behind(self, advance: Callable[[int], None]) -> None:
         if self._settings is None and tf.executing_eagerly():
             return
-        for replica in _replicas.each(self._table):
+
+        graph = next(_internals.enclosing_graphs(), None)
+        lookups = (
+            [] if graph is None else map(graph.get_tensor_by_name, self._lookups.get(graph, []))
+        )
+        waits = [tf.reduce_any(_xla.never(rows)) for rows in lookups]
+
+        def check(replica: int) -> None:
             step = _replicas.read(self._step, replica)
             behind = _replicas.read(self._all_current_at, replica) < step
-            # XLA knows the size, and so drops the branch while there are only stubs.
-            if _internals.in_xla():
-                behind &= tf.size(_replicas.read(self._history, replica)) > 0
-            tf.cond(behind, functools.partial(advance, replica), lambda: None)
+            behind = functools.reduce(tf.logical_or, waits, behind)
+            _xla.run_if(behind, functools.partial(advance, replica))
+
+        for replica in _replicas.each(self._table):
+            # While there are only stubs, XLA drops the branch, and a GPU is not waited for.
+            attached = tf.size(_replicas.read(self._history, replica)) > 0
+            tf.cond(attached, functools.partial(check, replica), lambda: None)
 
     def begin_step(self, rows: Rows) -> None:
         """Brings `rows` up to date, and counts them as having taken the step that follows."""

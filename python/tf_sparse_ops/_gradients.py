@@ -52,7 +52,7 @@ def _densify(piece: Piece) -> tf.Tensor:
     region = piece.region
     if not _internals.in_xla():
         return _library.load().tensor_slice_scatter(
-            piece.values, region.parent_shape, *region.inputs(), **region.attrs
+            piece.values, as_shape(region.parent_shape), *region.inputs(), **region.attrs
         )
 
     @tf.custom_gradient
@@ -94,12 +94,13 @@ def _spread(piece: Piece) -> Any:
     region = piece.region
     if region.is_whole:
         return reshape(piece.values, region.parent_shape)
-    if region.is_rows and not region.padded:
-        gradient = tf.IndexedSlices(
-            region.to_box(piece.values),
-            _ids.as_vector(region.coordinates(0)),
-            _dense_shape(region),
-        )
+    padding = region.padding
+    one_row_per_id = padding is None or padding.shape == (None, *region.parent_shape[1:])
+    if region.is_rows and not region.padded and one_row_per_id:
+        values, ids = region.to_box(piece.values), _ids.as_vector(region.coordinates(0))
+        if padding is not None:
+            values, ids = padding.trim(values), ids[: padding.count]
+        gradient = tf.IndexedSlices(values, ids, _dense_shape(region))
     elif tf.executing_eagerly() and region.parent_shape and not _internals.could_possibly_record():
         return _Deferred(piece)  # Under an outer tape, the work must happen while that records.
     else:
@@ -141,7 +142,7 @@ def _pieces(gradient: Any, shape: tuple[int, ...]) -> list[Any]:
         return [gradient.piece]
     if isinstance(gradient, tf.IndexedSlices):
         rows = Rows.of(gradient, shape)
-        return [Piece(_ids.take(Region.whole(shape), rows.ids), rows.values)]
+        return [Piece(_ids.take(Region.whole(shape), rows.ids, padded=rows.padded), rows.values)]
     op = gradient.op if tf.is_symbolic_tensor(gradient) else None
     if op is not None and op.type in ("AddN", "Identity"):
         return [part for term in op.inputs for part in _pieces(term, shape)]

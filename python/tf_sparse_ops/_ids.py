@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -9,8 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops import _internals, _keys, _library
-from tf_sparse_ops._region import GATHERED, Region, as_shape, move_axis, reshape, sizes_of
+from tf_sparse_ops import _internals, _keys, _library, _padding
+from tf_sparse_ops._region import (
+    GATHERED,
+    Region,
+    as_shape,
+    for_the_host,
+    move_axis,
+    reshape,
+    sizes_of,
+)
 
 
 def as_ids(ids: Any, name: str = "indices") -> tf.Tensor:
@@ -36,35 +45,42 @@ def from_end(ids: tf.Tensor, size: int) -> tf.Tensor:
     return tf.where((ids < 0) & (ids >= -size), ids + size, ids)
 
 
-def checked(ids: tf.Tensor, size: int) -> tf.Tensor:
-    """`ids`, after an error for one out of range wherever the ops would raise it."""
-    return ids if _internals.in_xla() else _library.load().check_slice_indices(ids, limit=size)
+def checked(ids: tf.Tensor, size: int, device: str = "") -> tf.Tensor:
+    """`ids`, after an error for one out of range if the ops would raise it on `device`."""
+    if _internals.in_xla():
+        return ids
+    with tf.device(device) if device else contextlib.nullcontext():
+        return _library.load().check_slice_indices(ids, limit=size)
 
 
 @functools.cache
 def _has_gpu() -> bool:
-    return bool(tf.config.list_physical_devices("GPU"))
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 def first_positions(ids: tf.Tensor) -> tf.Tensor:
-    """For each entry of a vector, the position of the first entry that equals it."""
+    """For each entry of a vector, the position of the first entry that equals it.
+
+    The work is done in int64, as TensorFlow would fetch int32 tensors from a GPU for most of it.
+    """
     count = tf.size(ids)
-    if (
-        _internals.in_xla() or _has_gpu()
-    ):  # The size of tf.unique's output would have to be awaited.
-        ordered, order = tf.math.top_k(ids, count)
-        changes = tf.cast(
-            tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0)), tf.int32
-        )
-        groups = tf.math.unsorted_segment_sum(tf.cumsum(changes), order, count)
+    # The size of tf.unique's output would have to be awaited.
+    if _internals.in_xla() or _has_gpu():
+        ordered, order = tf.math.top_k(tf.cast(ids, tf.int64), count)
+        changes = tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0))
+        groups = tf.math.unsorted_segment_sum(tf.cumsum(tf.cast(changes, tf.int64)), order, count)
     else:
         groups = tf.unique(ids).idx
-    return tf.gather(tf.math.unsorted_segment_min(tf.range(count), groups, count), groups)
+    return tf.gather(tf.math.unsorted_segment_min(_positions(ids), groups, count), groups)
+
+
+def _positions(vector: tf.Tensor) -> tf.Tensor:
+    return tf.range(tf.size(vector, tf.int64))
 
 
 def is_first(ids: tf.Tensor) -> tf.Tensor:
     """Which entries of a vector are the first of their value."""
-    return tf.equal(first_positions(ids), tf.range(tf.size(ids)))
+    return tf.equal(first_positions(ids), _positions(ids))
 
 
 def locate(listed: Any, wanted: Any) -> tf.Tensor:
@@ -79,7 +95,7 @@ def locate(listed: Any, wanted: Any) -> tf.Tensor:
         return tf.where(found, places, -1)
     count = tf.size(listed)
     places = first_positions(tf.concat([tf.cast(listed, tf.int64), wanted], 0))[count:]
-    return tf.where(places < count, places, -1)
+    return tf.where(places < tf.cast(count, tf.int64), places, -1)
 
 
 def along(vector: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
@@ -87,16 +103,41 @@ def along(vector: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
     return reshape(vector, [1] * axis + sizes_of(vector) + [1] * (rank - axis - 1))
 
 
+def before_transpose(ids: tf.Tensor) -> tf.Tensor:
+    """`ids`, for an op whose result is then transposed, by us or by XLA.
+
+    The XLA of TensorFlow 2.20 folds a unary op on a transposed constant into the wrong order, and
+    even a variable is a constant once a shape depends on it. So there the ids are hidden from it.
+    """
+    if _internals.in_xla() and tf.__version__.startswith("2.20."):
+        (ids,) = _internals.gen_xla_ops.xla_optimization_barrier([ids])
+    return ids
+
+
+def gather_along(values: Any, ids: tf.Tensor, axis: int) -> tf.Tensor:
+    """`tf.gather` with a vector of ids."""
+    return tf.gather(values, before_transpose(ids) if axis else ids, axis=axis)
+
+
 def segment_sum(values: tf.Tensor, ids: tf.Tensor, count: Any, axis: int) -> tf.Tensor:
     """Sums `values` along `axis` into `count` places, dropping ids that are out of range."""
     if _internals.in_xla():
+        ids = before_transpose(ids) if axis else ids
         sums = tf.math.unsorted_segment_sum(move_axis(values, axis, 0), ids, count)
         return move_axis(sums, 0, axis)
-    shape = sizes_of(values)
-    shape[axis] = count
-    whole = tf.constant([], tf.int64)
+    sizes = sizes_of(values)
+    sizes[axis] = count
+    with for_the_host():
+        whole = tf.constant([], tf.int64)
     return _library.load().tensor_slice_scatter(
-        values, shape, whole, whole, whole, ids, index_axes=[axis], bad_indices_policy="IGNORE"
+        values,
+        as_shape(sizes),
+        whole,
+        whole,
+        whole,
+        ids,
+        index_axes=[axis],
+        bad_indices_policy="IGNORE",
     )
 
 
@@ -104,11 +145,14 @@ def sum_repeats(values: tf.Tensor, ids: tf.Tensor, axis: int, *, to_all: bool) -
     """Puts each id's sum at its first position. The others get zeros, or the sum if `to_all`."""
     firsts = first_positions(ids)
     sums = segment_sum(values, firsts, sizes_of(values)[axis], axis)
-    return tf.gather(sums, firsts, axis=axis) if to_all else sums
+    return gather_along(sums, firsts, axis) if to_all else sums
 
 
 def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False) -> Region:
-    """The part of a static `region` that `tf.gather(..., ids, axis=axis)` would give."""
+    """The part of a static `region` that `tf.gather(..., ids, axis=axis)` would give.
+
+    `padded` ids have a length that XLA knows, and those out of range stand for nothing.
+    """
     if ids.shape.rank is None or ids.shape.as_list().count(None) > 1:
         raise ValueError(
             f"indices has shape {ids.shape}, but its rank and all but one of its sizes must be "
@@ -117,9 +161,12 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
     size, parent_axis = region.shape[axis], region.axes[axis]
     shape = (*region.shape[:axis], *ids.shape, *region.shape[axis + 1 :])
     ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
-    if _internals.in_xla() and ids.shape[0] is None:
-        # For tf.unique of a constant, XLA would mix the true size with the size that it pads to.
-        (ids,) = _internals.gen_xla_ops.xla_optimization_barrier([ids])
+    padding = None
+    if _padding.is_needed(ids) and not padded and 0 not in shape:
+        padding = _padding.Padding.of(ids, (*region.shape[:axis], None, *region.shape[axis + 1 :]))
+        ids = padding.ids
+    elif not padded:
+        ids = _padding.pin(ids)
 
     def mapped(to_points: Any) -> tf.Tensor:
         wide = tf.cast(ids if padded else checked(ids, size), tf.int64)
@@ -149,7 +196,7 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
         table = region.indices.reshape(*region.shape[block.start : block.stop], count)
         points = mapped(
             lambda i, inside: tf.where(
-                along(inside, within, table.ndim), tf.gather(table, i, axis=within), -1
+                along(inside, within, table.ndim), gather_along(table, i, within), -1
             )
         )
         total = -1 if count else math.prod(sizes_of(points)[:-1])
@@ -161,11 +208,15 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
         indices=points,
         may_repeat=True,
         padded=padded,
+        padding=padding,
     )
 
 
 def points(region: Region, places: tf.Tensor) -> Region:
-    """The elements of `region` at the flat positions `places`, which must be in range."""
+    """The elements of `region` at the flat positions `places`, where -1 stands for nothing."""
+    padding = _padding.Padding.of(places) if _padding.is_needed(places) else None
+    places = places if padding is None else padding.ids
+    present = places >= 0
     columns: dict[int, tf.Tensor] = {}
     for axis, size in zip(region.op_axes[::-1], region.op_shape()[::-1], strict=True):
         divisor = tf.maximum(tf.cast(size, tf.int64), 1)
@@ -180,6 +231,7 @@ def points(region: Region, places: tf.Tensor) -> Region:
     axes = tuple(range(len(region.ranges)))
     indices = tf.zeros([tf.size(places), 0], tf.int64)
     if axes and not region.is_empty:
+        columns = {axis: tf.where(present, column, -1) for axis, column in columns.items()}
         indices = columns[0] if len(axes) == 1 else tf.stack([columns[a] for a in axes], axis=1)
     return dataclasses.replace(
         Region.whole(region.parent_shape),
@@ -188,4 +240,5 @@ def points(region: Region, places: tf.Tensor) -> Region:
         index_axes=() if region.is_empty else axes,
         indices=indices,
         may_repeat=True,
+        padding=padding,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -26,11 +27,20 @@ def _size_type() -> tf.DType:
     return tf.int32 if _internals.in_xla() else tf.int64
 
 
+def for_the_host() -> contextlib.AbstractContextManager[Any]:
+    """A scope for tensors that a kernel reads on the host.
+
+    Eager mode would put them on a GPU, and each op would then wait for a copy back.
+    """
+    return tf.device("/CPU:0") if tf.executing_eagerly() else contextlib.nullcontext()
+
+
 def as_shape(sizes: Sequence[Any]) -> tf.Tensor:
     """`sizes` as the shape argument of an op. None becomes -1."""
     dtype = _size_type()
     sizes = [tf.cast(s, dtype) if tf.is_tensor(s) else -1 if s is None else s for s in sizes]
-    return tf.convert_to_tensor(sizes, dtype)
+    with for_the_host():
+        return tf.convert_to_tensor(sizes, dtype)
 
 
 def sizes_of(tensor: tf.Tensor) -> list[Any]:
@@ -74,6 +84,7 @@ class Region:
         position: Where the gathered axis stands in `op_shape`.
         may_repeat: Whether an element can be selected twice.
         padded: Whether ids out of range stand for nothing, and are not an error.
+        padding: The `_padding.Padding` that gave a user's ids a fixed length under XLA, if any.
     """
 
     parent_shape: tuple[int, ...]
@@ -85,6 +96,7 @@ class Region:
     position: int = 0
     may_repeat: bool = False
     padded: bool = False
+    padding: Any = None
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
@@ -220,7 +232,8 @@ class Region:
             if eager and "GPU" in device:
                 with tf.device(device):
                     indices = tf.identity(indices)
-        inputs = [*(tf.constant(bound, tf.int64) for bound in self.bounds), indices]
+        with for_the_host():
+            inputs = [*(tf.constant(bound, tf.int64) for bound in self.bounds), indices]
         if eager:
             self._eager_inputs[device] = inputs
         return inputs

@@ -12,11 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _ids, _internals, _keys, _stock_ops
+from tf_sparse_ops import _gradients, _ids, _internals, _keys, _padding, _stock_ops
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._ops import FLOAT_TYPES, View, bad_input
 from tf_sparse_ops._protocols import ActsAsResourceVariable, DeferredVariable, SavesNothing
-from tf_sparse_ops._region import Region, reshape, sizes_of
+from tf_sparse_ops._region import Region, reshape
 
 _plain_python = tf.autograph.experimental.do_not_convert
 
@@ -223,7 +223,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
 
     def _read(self, view: View, token: tf.Tensor | None = None) -> tf.Tensor:
         _internals.variable_accessed(self._root)
-        return _gradients.read(view, token)
+        return _padding.trim(_gradients.read(view, token), view.region)
 
     @_plain_python
     def read_value(self) -> tf.Tensor:
@@ -283,7 +283,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
             )
         if _internals.in_xla():
             value = tf.ensure_shape(value, view.region.shape)
-        op = view.write(value, mode)
+        op = view.write(_padding.pad(value, view.region), mode)
         return _Written.of(self, op) if read_value else op
 
     @_plain_python
@@ -309,8 +309,15 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
 
     def _places(self) -> tf.Tensor:
         """The flat position of each element of the slice."""
-        shape = sizes_of(self.read_value()) if self._moving else self._region.shape
-        return reshape(tf.range(math.prod(shape), dtype=tf.int64), shape)
+        region = self._view().region if self._moving else self._region
+        places = reshape(tf.range(math.prod(region.op_shape()), dtype=tf.int64), region.shape)
+        return _padding.trim(places, region)
+
+    def _places_at(self, ids: tf.Tensor, batch_dims: int = 0) -> tf.Tensor:
+        """`tf.gather` of `_places`. Where that does not raise, a bad id gives -1."""
+        places = self._places()
+        inside = (ids >= 0) & (ids < tf.shape(places, ids.dtype)[batch_dims])
+        return _or_nothing(tf.gather(places, ids, batch_dims=batch_dims), inside)
 
     def _write_at(self, places: tf.Tensor, value: Any, mode: str) -> Any:
         """Writes the elements at flat positions `places`, and no others."""
@@ -329,7 +336,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
             raise TypeError(f"sparse_delta must be a tf.IndexedSlices, but is {delta!r}.")
         ids, values = _ids.as_ids(delta.indices), tf.convert_to_tensor(delta.values, self.dtype)
         if self._moving is not None:
-            return self._write_at(tf.gather(self._places(), ids), values, mode)
+            return self._write_at(self._places_at(ids), values, mode)
         if values.shape.rank == 0:
             rest = tf.constant(self._region.shape[1:], tf.int64)
             values = tf.fill(tf.concat([tf.shape(ids, tf.int64), rest], 0), values)
@@ -340,7 +347,11 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
     def _combine(self, delta: tf.IndexedSlices, combine: Any, reduce: Any) -> Any:
         """Sets rows to `combine(row, value)`, where `reduce` merges the values of a repeated id."""
         ids = tf.reshape(_ids.as_ids(delta.indices), [-1])
-        rows, values = self.sparse_read(ids), tf.convert_to_tensor(delta.values, self.dtype)
+        values = tf.convert_to_tensor(delta.values, self.dtype)
+        if _padding.is_needed(ids) and (values.shape.rank == 0 or None not in self.shape[1:]):
+            padding = _padding.Padding.of(ids, (None, *self.shape[1:]))
+            ids, values = padding.ids, values if values.shape.rank == 0 else padding.pad(values)
+        rows = self.sparse_read(ids)
         if values.shape.rank == 0:
             values = tf.fill(tf.shape(rows), values)
         firsts = _ids.first_positions(ids)
@@ -381,12 +392,14 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
     ) -> Any:
         """Sets elements along the last axis of the indices, for each of their leading positions."""
         ids = _ids.as_ids(sparse_delta.indices)
-        places = tf.gather(self._places(), ids, batch_dims=ids.shape.rank - 1)
-        return self._write_at(places, sparse_delta.values, "set")
+        return self._write_at(self._places_at(ids, ids.shape.rank - 1), sparse_delta.values, "set")
 
     @_plain_python
     def _scatter_nd(self, indices: Any, updates: Any, mode: str) -> Any:
-        return self._write_at(tf.gather_nd(self._places(), indices), updates, mode)
+        places, points = self._places(), _ids.as_ids(indices)
+        sizes = tf.shape(places, points.dtype)[: tf.shape(points)[-1]]
+        inside = tf.reduce_all((points >= 0) & (points < sizes), axis=-1)
+        return self._write_at(_or_nothing(tf.gather_nd(places, points), inside), updates, mode)
 
     def scatter_nd_update(self, indices: Any, updates: Any, name: Any = None) -> Any:
         """Sets the elements at the given coordinates of the slice."""
@@ -447,6 +460,14 @@ class _Written(SliceVariable):
     def read_value(self) -> tf.Tensor:
         with tf.control_dependencies([] if self._write_op is None else [self._write_op]):
             return super().read_value()
+
+
+def _or_nothing(places: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:
+    """Sets to -1 what was gathered for a bad id: XLA takes the nearest entry, and a GPU zero."""
+    ones = tf.ones([tf.rank(places) - tf.rank(inside)], tf.int32)
+    masked = tf.where(tf.reshape(inside, tf.concat([tf.shape(inside), ones], 0)), places, -1)
+    masked.set_shape(places.shape)
+    return masked
 
 
 def default_name(parent_name: str) -> str:

@@ -6,12 +6,13 @@ A strided assign would copy the whole array, and takes no step but 1 and -1.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_ops import _ids
-from tf_sparse_ops._internals import gen_xla_ops, xla_data_pb2
+from tf_sparse_ops._internals import gen_xla_ops, in_xla, xla_data_pb2
 from tf_sparse_ops._region import Region, reshape
 
 
@@ -29,6 +30,9 @@ class _Windows:
         self.reversed_dims = [
             i for i, axis in enumerate(dims) if axis is not None and region.ranges[axis].step < 0
         ]
+        self.transposed = dims[: len(listed)] != listed or (
+            bool(region.index_axes) and region.position != region.index_axes[0]
+        )
         self.listed_axes = [a for a in range(len(ranges)) if a in listed or a in region.index_axes]
         self.sizes = [1 if a in self.listed_axes else len(r) for a, r in enumerate(ranges)]
 
@@ -44,8 +48,7 @@ class _Windows:
                 starts.append(_ids.along(column, listed.index(axis), len(listed)))
             else:
                 starts.append(tf.constant(taken.start, tf.int64))
-        # tf.broadcast_to would fail where the number of ids varies at run time.
-        zeros = functools.reduce(tf.add, map(tf.zeros_like, starts))
+        zeros = functools.reduce(tf.add, map(tf.zeros_like, starts))  # To broadcast.
         self.starts = tf.stack([start + zeros for start in starts], axis=-1)
 
     def orient(self, values: tf.Tensor) -> tf.Tensor:
@@ -60,8 +63,7 @@ def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
     if region.is_whole or not region.parent_shape:
         return reshape(tensor, region.shape)
     # XLA turns a gather of one window into a slice and fuses that into each of its users. It then
-    # cannot order the read before a write, and copies the array. A barrier would stop that too, but
-    # also XLA's inference of any size that depends on these values.
+    # cannot order the read before a write, and copies the array.
     windows = _Windows(region, split=True)
     numbers = xla_data_pb2.GatherDimensionNumbers(
         offset_dims=windows.window_dims,
@@ -71,7 +73,7 @@ def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
     )
     values = gen_xla_ops.xla_gather(
         tensor,
-        windows.starts,
+        _ids.before_transpose(windows.starts) if windows.transposed else windows.starts,
         tf.constant(windows.sizes, tf.int64),
         numbers.SerializeToString(),
         False,
@@ -116,15 +118,37 @@ def settle_repeats(values: tf.Tensor, region: Region, *, add: bool) -> tf.Tensor
     if add:
         flat = _ids.sum_repeats(flat, keys, region.position, to_all=True)
     else:
-        lasts = tf.size(keys) - 1 - _ids.first_positions(keys[::-1])[::-1]
-        flat = tf.gather(flat, lasts, axis=region.position)
+        lasts = tf.size(keys, tf.int64) - 1 - _ids.first_positions(keys[::-1])[::-1]
+        flat = _ids.gather_along(flat, lasts, region.position)
     return reshape(flat, region.shape)
 
 
-def barrier(values: Any) -> list[tf.Tensor]:
-    """Finishes computing all of `values` before any is used.
+def never(read: tf.Tensor) -> tf.Tensor:
+    """False for each element, which XLA does not see. A write that uses this follows the read.
 
-    Otherwise XLA fuses a read of one variable into the write of another. It then cannot order that
-    read before the write in place, and copies the whole variable.
+    XLA writes in place only if every read of the array must come first, and otherwise copies it. An
+    optimization barrier would not do: before TensorFlow 2.22 the CPU drops it too early.
     """
-    return list(gen_xla_ops.xla_optimization_barrier(list(values)))
+    return (read < 0) & (read > 1)
+
+
+def after(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    """`new`, made to follow the read of the values that it replaces."""
+    return tf.where(never(old), old, tf.cast(new, old.dtype))
+
+
+def run_if(condition: tf.Tensor, action: Callable[[], Any]) -> None:
+    """`tf.cond` for an action that writes variables, in any mode.
+
+    Under XLA it is a loop of at most one turn, since before TensorFlow 2.22 the branch that does
+    nothing would copy every array that the other writes.
+    """
+    if not in_xla():
+        tf.cond(condition, action, lambda: None)
+        return
+
+    def once(_: tf.Tensor) -> list[tf.Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    tf.while_loop(lambda pending: pending, once, [condition])

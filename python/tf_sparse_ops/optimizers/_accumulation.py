@@ -8,23 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _replicas, _xla
-from tf_sparse_ops._apply import Gradient, Rows
+from tf_sparse_ops import _ids, _internals, _replicas
+from tf_sparse_ops._apply import Gradient, Rows, write_all
 from tf_sparse_ops._ops import widen
-
-
-def _settled(read: tf.Tensor) -> tf.Tensor:
-    return _xla.barrier([read])[0] if _internals.in_xla() else read
-
-
-def _after(old: tf.Tensor, new: tf.Tensor, count: Any) -> tf.Tensor:
-    """`new`, made to depend on the read `old`, or XLA would copy the array before it writes.
-
-    `count` is never negative, which XLA cannot know.
-    """
-    if not _internals.in_xla():
-        return new
-    return tf.where(count < 0, old, new)
 
 
 class Accumulator:
@@ -50,12 +36,12 @@ class Accumulator:
             count.assign(self._size)
             return
         gradient.within(total).write(widen(gradient.values), "add")
-        listed = listed.take(gradient.ids)
-        marks = _settled(listed.read())
+        listed = listed.take(gradient.ids, padded=gradient.padded)
+        marks = listed.read()
         new = _ids.is_first(gradient.ids) & tf.equal(marks, 0) & (listed.region.keys() >= 0)
         places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
         ids.take(tf.where(new, places, -1), padded=True).write(gradient.ids, settled=True)
-        listed.write(_after(marks, tf.ones_like(marks), count), settled=True)
+        write_all([listed], [tf.ones_like(marks)])
         count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))
 
     def fold(
@@ -73,10 +59,10 @@ class Accumulator:
             ids = _replicas.view(self._ids).take(places, padded=True).read()
             ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
             rows = total.take(ids, self._axis, padded=True)
-            values = _settled(rows.read())
+            values = rows.read()
             result += visit(Rows(values / steps, ids, self._axis, padded=True))
             if clear:
-                rows.write(_after(values, tf.zeros_like(values), count), settled=True)
+                write_all([rows], [tf.zeros_like(values)])
                 listed = _replicas.view(self._listed).take(ids, padded=True)
                 listed.write(tf.zeros_like(ids, tf.float32), settled=True)
             return result

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _replicas
+from tf_sparse_ops import _ids, _internals, _replicas, _xla
 from tf_sparse_ops._apply import Gradient, Rows, Rule
 from tf_sparse_ops._exact_table import table_of
 from tf_sparse_ops._internals import OptimizerState
@@ -174,7 +174,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
 
         # A kernel checks its own ids, but no other write may start before that check either.
         checks += [
-            _ids.checked(g.ids, t.variable.shape[g.axis])
+            _ids.checked(g.ids, t.variable.shape[g.axis], _replicas.local(t.variable).device)
             for t, g in zip(trained, gradients, strict=True)
             if isinstance(g, Rows)
         ]
@@ -244,7 +244,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             for one, gradient in zip(trained, gradients, strict=True):
                 one.accumulator.add(gradient)  # type: ignore[union-attr]
             update = functools.partial(self._update_accumulated, trained, gradients, iterations)
-            tf.cond(tf.equal((calls + 1) % steps, 0), update, lambda: None)
+            _xla.run_if(tf.equal((calls + 1) % steps, 0), update)
 
         if self._book.clock is not None:
             self._book.clock.tick(tf.equal(iterations, 0))
@@ -253,7 +253,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                     one.average.catch_up()
             if self.ema_overwrite_frequency:
                 due = tf.equal((iterations + 1) % self.ema_overwrite_frequency, 0)
-                tf.cond(due, self._overwrite_with_averages, lambda: None)
+                _xla.run_if(due, self._overwrite_with_averages)
 
     def _begin_update(
         self, trained: list[Trained], iterations: tf.Tensor
@@ -354,7 +354,7 @@ def _constrain_rows(constraint: Any, view: View, rows: Rows) -> None:
     if _spans(constraint, rows):  # A repeated row must count once towards a norm.
         first = _ids.along(_ids.is_first(rows.ids), rows.axis, values.shape.rank)
         values = constraint(tf.where(first, values, tf.zeros_like(values)))
-        values = tf.gather(values, _ids.first_positions(rows.ids), axis=rows.axis)
+        values = _ids.gather_along(values, _ids.first_positions(rows.ids), rows.axis)
     else:
         values = constraint(values)
     view.write(values, settled=True)

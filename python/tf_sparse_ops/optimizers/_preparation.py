@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._apply import Gradient, Rows
 from tf_sparse_ops._ops import FLOAT_TYPES, arithmetic_type, bad_input, float64, widen
-from tf_sparse_ops._region import move_axis, reshape
+from tf_sparse_ops._region import move_axis
 from tf_sparse_ops._slice_variable import Moving, SliceVariable
 
 Transform = Callable[[tf.Tensor], tf.Tensor]
@@ -40,10 +40,8 @@ def normalize(gradient: Any, variable: Any) -> Gradient:
                 f"{tf.TensorShape(variable.shape)}."
             )
     if moving is not None:
-        shape, axis = list(variable.parent.shape), moving.axis
-        ids = tf.reshape(moving.ids(shape[axis]), [-1])
-        shape[axis] = ids.shape[0]
-        gradient = Rows(reshape(gradient, shape), ids, axis)
+        shape, axis = tuple(variable.parent.shape), moving.axis
+        gradient = Rows.along(axis, gradient, moving.ids(shape[axis]), shape)
     if dtype not in FLOAT_TYPES:
         raise bad_input(f"{variable.name} has dtype {dtype.name}, which cannot be trained.")
     wide = arithmetic_type(dtype)
@@ -120,5 +118,6 @@ def all_reduce(gradients: list[Gradient], targets: Sequence[Any]) -> list[Gradie
     for i, gradient in enumerate(gradients):
         if isinstance(gradient, Rows):
             rows = Rows.of(received[i], tuple(sent[i].shape))
-            received[i] = Rows(move_axis(rows.values, 0, gradient.axis), rows.ids, gradient.axis)
+            values = move_axis(rows.values, 0, gradient.axis)
+            received[i] = Rows(values, rows.ids, gradient.axis, rows.padded)
     return list(received)

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _ids, _internals
+from tf_sparse_ops import _gradients, _ids, _internals, _padding
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._distributed import ShardedSlice
 from tf_sparse_ops._region import Region
@@ -252,11 +252,12 @@ def _cut(grad: Any, weight: Any, part: SliceVariable) -> tf.Tensor:
     shape = tuple(weight.shape)
     if isinstance(grad, tf.IndexedSlices) and not hasattr(grad, "piece"):
         rows = Rows.of(grad, shape)
-        grad = tf.IndexedSlices(rows.values, _ids.checked(rows.ids, shape[0]))
+        grad = tf.IndexedSlices(rows.values, _ids.checked(rows.ids, shape[0], part.device))
     elif not isinstance(grad, tf.IndexedSlices):
         grad = tf.convert_to_tensor(grad, dtype_hint=part.dtype)
         if not grad.shape.is_compatible_with(shape):
             raise ValueError(
                 f"The gradient has shape {grad.shape}, but {_label(weight)} has {shape}."
             )
-    return _gradients.cut(grad, part._view().region)
+    region = part._view().region
+    return _padding.trim(_gradients.cut(grad, region), region)

@@ -1,0 +1,128 @@
+"""Keeps sizes that vary at run time out of what we give XLA to compile.
+
+XLA stores the result of `tf.unique` or `tf.boolean_mask` at its largest possible size, with the
+true size beside it. Many ops mishandle that, differently in each release. So ids and their values
+are filled up to the largest size on the way in, and cut back on the way out. Where XLA knows the
+true size, as for a batch size of None, both steps compile to nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_sparse_ops import _internals
+from tf_sparse_ops._region import Region, Shape, reshape
+
+_Transform = Callable[[tf.Tensor], tf.Tensor]
+
+
+def is_needed(ids: tf.Tensor) -> bool:
+    """Whether the length of a vector of ids may vary in the program that is being traced."""
+    return _internals.in_xla() and ids.shape[0] is None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Padding:
+    """Converts the values that belong to a vector of ids.
+
+    Attributes:
+        given: The ids as they came.
+        ids: The ids, followed by as many -1 as XLA has room for.
+        count: How many ids there truly are.
+        shape: That of the values, with None on the axis of the ids.
+    """
+
+    given: tf.Tensor
+    ids: tf.Tensor
+    count: tf.Tensor
+    shape: Shape
+
+    @staticmethod
+    def of(ids: tf.Tensor, shape: Shape = (None,)) -> Padding:
+        """Pads `ids`."""
+        count, stored = tf.shape(ids)[0], _stored(ids, 0)
+        return Padding(ids, tf.where(tf.range(tf.size(stored)) < count, stored, -1), count, shape)
+
+    @property
+    def axis(self) -> int:
+        """The axis of the ids."""
+        return self.shape.index(None)
+
+    def pad(self, values: tf.Tensor) -> tf.Tensor:
+        """`values`, followed by zeros."""
+        values = reshape(values, self.shape)
+        # XLA drops assertions, but compares the shapes in a sum. Two more entries on each side keep
+        # a single one from being broadcast. The sum itself is never computed.
+        others = [axis for axis in range(len(self.shape)) if axis != self.axis]
+        vectors = (
+            tf.reduce_sum(tf.zeros_like(values, tf.int32), others),
+            tf.cast(self.given, tf.int32),
+        )
+        check = tf.add(
+            *(tf.pad(x, [[0, 2]]) for x in vectors), "values_and_indices_differ_in_length"
+        )
+        with tf.control_dependencies([check]):
+            return _linear(self._pad, self._trim, tf.identity(values))
+
+    def trim(self, values: tf.Tensor) -> tf.Tensor:
+        """Undoes `pad`."""
+        return _linear(self._trim, self._pad, reshape(values, self.shape))
+
+    def _pad(self, values: tf.Tensor) -> tf.Tensor:
+        values, room = _stored(values, self.axis), tf.size(self.ids)
+        # The values may have more or less room than the ids.
+        widths = [[0, 0] for _ in self.shape]
+        widths[self.axis][1] = tf.maximum(room - tf.shape(values)[self.axis], 0)
+        values = self._first(tf.pad(values, widths), room)
+        places = tf.reshape(tf.range(room), [1 if size is not None else -1 for size in self.shape])
+        return tf.where(places < self.count, values, tf.zeros((), values.dtype))
+
+    def _trim(self, values: tf.Tensor) -> tf.Tensor:
+        return self._first(values, self.count)
+
+    def _first(self, values: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        values = values[(slice(None),) * self.axis + (slice(count),)]
+        values.set_shape(self.shape)
+        return values
+
+
+def pad(values: tf.Tensor, region: Region) -> tf.Tensor:
+    """A user's values for `region`, in the size that the region has inside this package."""
+    return values if region.padding is None else reshape(region.padding.pad(values), region.shape)
+
+
+def trim(values: tf.Tensor, region: Region) -> tf.Tensor:
+    """Undoes `pad`."""
+    return values if region.padding is None else reshape(region.padding.trim(values), region.shape)
+
+
+def pin(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """Tells XLA a size that TensorFlow knows, as it may after `tf.unique` of a constant."""
+    size = tensor.shape[axis]
+    if size is None or not _internals.in_xla():
+        return tensor
+    return tf.ensure_shape(
+        _stored(tensor, axis)[(slice(None),) * axis + (slice(size),)], tensor.shape
+    )
+
+
+def _stored(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    """`tensor` at its largest size along `axis`. What lies past the true size is arbitrary."""
+    stored = _internals.gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, axis)
+    stored.set_shape([None if i == axis else size for i, size in enumerate(tensor.shape)])
+    return stored
+
+
+def _linear(forward: _Transform, backward: _Transform, values: tf.Tensor) -> tf.Tensor:
+    """`forward(values)`, whose gradient is `backward`, and so on in turn."""
+
+    @tf.custom_gradient
+    def apply(tensor: tf.Tensor) -> tuple[tf.Tensor, _Transform]:
+        with _internals.stop_recording():
+            result = forward(tensor)
+        return result, lambda grad: _linear(backward, forward, tf.convert_to_tensor(grad))
+
+    return apply(values)
