@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import keras
 import numpy as np
 import tensorflow as tf
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+KERAS_3_12 = keras.__version__.startswith("3.12.")  # The newest for Python 3.10.
 FLOATS = [tf.float16, tf.bfloat16, tf.float32, tf.float64]
 TOLERANCE = {tf.float16: 2e-3, tf.bfloat16: 2e-2, tf.float32: 2e-5, tf.float64: 1e-11}
 

@@ -1,5 +1,7 @@
 """Training resumes exactly, state is never dropped or misplaced, and models stay stock."""
 
+import zipfile
+
 import keras
 import numpy as np
 import pytest
@@ -32,10 +34,27 @@ def test_three_steps_saved_and_three_more_equal_six(tmp_path, kind, route):
     assert_same_weights(resumed, straight, kind)
 
 
+def copy_for_an_older_keras(folder, target):
+    """Drops an unused argument of stock layers that Keras 3.12 does not know."""
+    with (
+        zipfile.ZipFile(folder / "model.keras") as source,
+        zipfile.ZipFile(target / "model.keras", "w") as copy,
+    ):
+        for name in source.namelist():
+            content = source.read(name)
+            if name == "config.json":
+                content = content.replace(b', "quantization_config": null', b"")
+            copy.writestr(name, content)
+    return target
+
+
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
 @pytest.mark.parametrize("kind", ["slices", "options", "exact"])
-def test_files_of_earlier_releases_open(kind, route):
-    resumed = train(saved_models.load(kind, SAVED / "1" / kind, route), range(3, 6))
+def test_files_of_earlier_releases_open(tmp_path, kind, route):
+    folder = SAVED / "1" / kind
+    if route == "keras" and support.KERAS_3_12:
+        folder = copy_for_an_older_keras(folder, tmp_path)
+    resumed = train(saved_models.load(kind, folder, route), range(3, 6))
     assert_close(resumed.get_weights()[0], np.load(SAVED / "1" / kind / "after_six.npy"))
 
 

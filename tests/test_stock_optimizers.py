@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import assert_close, assert_untouched_outside, random
+from support import KERAS_3_12, assert_close, assert_untouched_outside, random
 
 import tf_sparse_ops as tso
 
@@ -67,7 +67,9 @@ def train(cls, mode, how, key, sliced):
     variable, optimizer = tso.SliceVariable(parent, key) if sliced else parent, make(cls)
     if not sliced:
         parent.path = "alone"  # Some Keras optimizers ask for one.
-    if cls.__name__ == "ScheduleFreeAdamW":  # Its build copies the variable, so must run eagerly.
+    if cls.__name__ == "ScheduleFreeAdamW" or (cls is keras.optimizers.Adafactor and KERAS_3_12):
+        # For any tf.Variable these must be built eagerly. The first copies the variable, and the
+        # second reuses its name, whose ":0" a graph refuses.
         optimizer.build([variable])
     if mode == "session":
         op = step(optimizer, variable, how)
