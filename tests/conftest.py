@@ -1,4 +1,5 @@
 import os
+import pathlib
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -7,6 +8,8 @@ import hypothesis
 import keras
 import pytest
 import tensorflow as tf
+
+import tf_sparse_ops as tso
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -21,11 +24,14 @@ hypothesis.settings.load_profile("seeded")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
-for gpu in tf.config.list_physical_devices("GPU"):
+if not pathlib.Path(tso.library_path()).with_name("libtso_cuda.so").exists():
+    tf.config.set_visible_devices([], "GPU")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # For the processes that tests start.
+for gpu in tf.config.get_visible_devices("GPU"):
     tf.config.experimental.set_memory_growth(gpu, True)
 tf.config.experimental.enable_tensor_float_32_execution(False)
 
-DEVICES = ["CPU"] + ["GPU"] * bool(tf.config.list_physical_devices("GPU"))
+DEVICES = ["CPU"] + ["GPU"] * bool(tf.config.get_visible_devices("GPU"))
 
 
 @pytest.fixture(params=DEVICES)

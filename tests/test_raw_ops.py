@@ -1,5 +1,7 @@
 """Whatever a raw op is given, it gives the right result, or an error and no change."""
 
+import functools
+
 import hypothesis
 import numpy as np
 import pytest
@@ -76,9 +78,8 @@ for _ in range(3):
     np.testing.assert_allclose(-table[7], values[ids == 7].sum(0, np.float64), atol=1e-3)
     print(hashlib.sha256(table.numpy()).hexdigest())
 """
-    digests = (
-        support.run_python(code, 1, TSO_MAX_ISA="baseline") + support.run_python(code, 7)
-    ).split()
+    run = functools.partial(support.run_python, code, CUDA_VISIBLE_DEVICES="")
+    digests = (run(1, TSO_MAX_ISA="baseline") + run(7)).split()
     assert len(digests) == 6
     assert len(set(digests)) == 1
 
