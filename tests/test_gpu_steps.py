@@ -90,7 +90,7 @@ def kernel_of(op):
 
 def is_on_the_host(op, arguments, position):
     """Whether the GPU kernel of `op` keeps one of its inputs or outputs in host memory."""
-    if "CPU" in op.device:
+    if "CPU:0" in op.device:
         return True
     names = []
     for argument in arguments:
@@ -138,7 +138,8 @@ def as_on_a_gpu_host(monkeypatch):
 
 
 def graph_of(name):
-    step = tf.function((STEPS | WAITING)[name]()[0], autograph=False)
+    with tf.device("/CPU:1"):  # Stands for the GPU.
+        step = tf.function((STEPS | WAITING)[name]()[0], autograph=False)
     return step.get_concrete_function(tf.TensorSpec([len(IDS)], tf.int64)).graph
 
 
@@ -147,7 +148,7 @@ def graph_of(name):
 def test_every_op_has_a_gpu_kernel_and_none_waits_for_the_gpu(as_on_a_gpu_host, name):
     as_on_a_gpu_host()
     graph = graph_of(name)
-    placed = [op for op in ops_with_branches(graph) if "CPU" not in op.device]
+    placed = [op for op in ops_with_branches(graph) if "CPU:0" not in op.device]
     assert [op.name for op in placed if op.type != "Placeholder" and not kernel_of(op)] == []
     assert bool(fetches(graph)) == (name in WAITING), fetches(graph)
 

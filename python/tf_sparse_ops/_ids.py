@@ -61,17 +61,19 @@ def _has_gpu() -> bool:
 def first_positions(ids: tf.Tensor) -> tf.Tensor:
     """For each entry of a vector, the position of the first entry that equals it.
 
-    The work is done in int64, as TensorFlow would fetch int32 tensors from a GPU for most of it.
+    The result is int64, since TensorFlow would fetch int32 tensors from a GPU for any arithmetic.
+    Its segment ops are the exception: on a GPU, int32 is their only integer type.
     """
     count = tf.size(ids)
     # The size of tf.unique's output would have to be awaited.
     if _internals.in_xla() or _has_gpu():
         ordered, order = tf.math.top_k(tf.cast(ids, tf.int64), count)
         changes = tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0))
-        groups = tf.math.unsorted_segment_sum(tf.cumsum(tf.cast(changes, tf.int64)), order, count)
+        groups = tf.math.unsorted_segment_sum(tf.cumsum(tf.cast(changes, tf.int32)), order, count)
     else:
         groups = tf.unique(ids).idx
-    return tf.gather(tf.math.unsorted_segment_min(_positions(ids), groups, count), groups)
+    firsts = tf.math.unsorted_segment_min(tf.cast(_positions(ids), tf.int32), groups, count)
+    return tf.cast(tf.gather(firsts, groups), tf.int64)
 
 
 def _positions(vector: tf.Tensor) -> tf.Tensor:
