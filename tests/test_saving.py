@@ -1,5 +1,6 @@
 """Training resumes exactly, state is never dropped or misplaced, and models stay stock."""
 
+import re
 import zipfile
 
 import keras
@@ -35,7 +36,7 @@ def test_three_steps_saved_and_three_more_equal_six(tmp_path, kind, route):
 
 
 def copy_for_an_older_keras(folder, target):
-    """Drops an unused argument of stock layers that Keras 3.12 does not know."""
+    """Drops the unset arguments of stock layers and initializers that Keras 3.12 does not know."""
     with (
         zipfile.ZipFile(folder / "model.keras") as source,
         zipfile.ZipFile(target / "model.keras", "w") as copy,
@@ -43,7 +44,7 @@ def copy_for_an_older_keras(folder, target):
         for name in source.namelist():
             content = source.read(name)
             if name == "config.json":
-                content = content.replace(b', "quantization_config": null', b"")
+                content = re.sub(rb', "(quantization_config|(in|out)put_axes)": null', b"", content)
             copy.writestr(name, content)
     return target
 

@@ -104,9 +104,12 @@ def pin(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
     size = tensor.shape[axis]
     if size is None or not _internals.in_xla():
         return tensor
-    return tf.ensure_shape(
-        _stored(tensor, axis)[(slice(None),) * axis + (slice(size),)], tensor.shape
-    )
+
+    def cut(values: tf.Tensor) -> tf.Tensor:
+        first = _stored(values, axis)[(slice(None),) * axis + (slice(size),)]
+        return tf.ensure_shape(first, tensor.shape)
+
+    return _linear(cut, tf.identity, tensor) if tensor.dtype.is_floating else cut(tensor)
 
 
 def _stored(tensor: tf.Tensor, axis: int) -> tf.Tensor:
