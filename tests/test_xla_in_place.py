@@ -78,6 +78,14 @@ def test_our_embedding(cpu, kind):
     assert table_sized_work(layer, optimizer, layer.weights) == []
 
 
+@pytest.mark.parametrize("mode", ["lazy", "exact"])
+def test_two_lookups_in_one_step(cpu, mode):
+    layer = tso.layers.Embedding(ROWS, 8)
+    layer.build()
+    optimizer = tso.optimizers.AdamW(sparse_mode=mode)
+    assert table_sized_work(lambda ids: layer(ids) * layer(ids + 1), optimizer, layer.weights) == []
+
+
 @pytest.mark.parametrize("key", [np.s_[5:9], 7, np.s_[5:90:3, 2:4], [7, 3], "moving"], ids=str)
 def test_slices(cpu, key):
     view = tso.SliceVariable(

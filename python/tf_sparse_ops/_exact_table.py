@@ -181,12 +181,7 @@ class ExactTable:
     def _if_behind(self, advance: Callable[[int], None]) -> None:
         if self._settings is None and tf.executing_eagerly():
             return
-
-        graph = next(_internals.enclosing_graphs(), None)
-        lookups = (
-            [] if graph is None else map(graph.get_tensor_by_name, self._lookups.get(graph, []))
-        )
-        waits = [tf.reduce_any(_xla.never(rows)) for rows in lookups]
+        waits = self._waits()
 
         def check(replica: int) -> None:
             step = _replicas.read(self._step, replica)
@@ -199,10 +194,21 @@ class ExactTable:
             attached = tf.size(_replicas.read(self._history, replica)) > 0
             tf.cond(attached, functools.partial(check, replica), lambda: None)
 
+    def _waits(self) -> list[tf.Tensor]:
+        """A False for each lookup under XLA so far. A write that uses it follows that lookup."""
+        graph = next(_internals.enclosing_graphs(), None)
+        if graph is None:
+            return []
+        lookups = map(graph.get_tensor_by_name, self._lookups.get(graph, []))
+        return [tf.reduce_any(_xla.never(rows)) for rows in lookups]
+
     def begin_step(self, rows: Rows) -> None:
         """Brings `rows` up to date, and counts them as having taken the step that follows."""
         replica = _internals.replica_id() or 0
-        views = self._views(replica, rows.ids, padded=rows.padded)
+        ids = rows.ids
+        for wait in self._waits():
+            ids = tf.where(wait, tf.zeros_like(ids), ids)
+        views = self._views(replica, ids, padded=rows.padded)
         state = self._state(replica)
         # With the history one line longer, a catch-up to the next step does just that.
         history = tf.concat([state["history"][:1], state["history"]], 0)
