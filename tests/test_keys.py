@@ -65,6 +65,13 @@ def test_random_keys_in_compiled_functions(device, xla, data):
     check_against_numpy(run, *draw_slice(data, data.draw(st.integers(1, 2))))
 
 
+@pytest.mark.parametrize("key", [(True,), (True, ..., -3), (slice(0, 4, 2), True)], ids=str)
+def test_a_key_of_true_adds_an_axis(device, run, key):
+    parent = tf.Variable(random((5, 3)))
+    places = np.arange(15).reshape(5, 3)[key]
+    check_against_numpy(run, parent, tso.SliceVariable(parent, key), places)
+
+
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(st.data())
 def test_gradient_of_one_slice_from_reads_of_another(device, data):

@@ -217,7 +217,9 @@ def test_values_and_ids_of_different_lengths_are_refused(device):
 
 
 @pytest.mark.parametrize(
-    "key", [*KEYS.values(), np.s_[:, ::2, 3:9], np.s_[1:, [3, 1]], "moving"], ids=str
+    "key",
+    [*KEYS.values(), np.s_[:, ::2, 3:9], np.s_[1:, [3, 1]], np.s_[2, :, [3, 1]], "moving"],
+    ids=str,
 )
 def test_a_parent_that_xla_folds_as_a_constant(device, key):
     before = random(SHAPE)
@@ -231,11 +233,21 @@ def test_a_parent_that_xla_folds_as_a_constant(device, key):
         # A shape that depends on a variable makes XLA compile for that variable's value.
         size = tf.cast(parent[0, 0, 0] * 0, tf.int64) + ids[1]
         values = tf.cos(view) + tf.reduce_sum(tf.zeros([size]))
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(tso.SliceVariable(parent, np.s_[::-1]).read_value()))
+        slopes = tf.sin(tape.gradient(loss, view))
+        positives = tf.ones([tf.reduce_sum(tf.cast(view > 0, tf.int32))])
         view.assign(values)
         view.assign_add(tf.abs(view))
-        return values
+        return values, slopes, positives
 
-    assert_close(step(), np.cos(before[key]))
+    values, slopes, positives = step()
+    assert_close(values, np.cos(before[key]))
+    expected = np.sin(np.cos(before[key]))
+    if moving:
+        expected[:, 2] = 0
+    assert_close(slopes, expected)
+    assert len(positives) == np.count_nonzero(before[key] > 0)
     expected = before.copy()
     expected[key] = np.cos(before[key])
     np.add.at(expected, key, np.abs(expected[key]))

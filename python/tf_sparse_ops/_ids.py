@@ -105,26 +105,16 @@ def along(vector: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
     return reshape(vector, [1] * axis + sizes_of(vector) + [1] * (rank - axis - 1))
 
 
-def before_transpose(ids: tf.Tensor) -> tf.Tensor:
-    """`ids`, for an op whose result is then transposed, by us or by XLA.
-
-    The XLA of TensorFlow 2.20 folds a unary op on a transposed constant into the wrong order, and
-    even a variable is a constant once a shape depends on it. So there the ids are hidden from it.
-    """
-    if _internals.in_xla() and tf.__version__.startswith("2.20."):
-        (ids,) = _internals.gen_xla_ops.xla_optimization_barrier([ids])
-    return ids
-
-
 def gather_along(values: Any, ids: tf.Tensor, axis: int) -> tf.Tensor:
     """`tf.gather` with a vector of ids."""
-    return tf.gather(values, before_transpose(ids) if axis else ids, axis=axis)
+    if _internals.xla_misfolds_transposes():
+        return move_axis(tf.gather(move_axis(tf.convert_to_tensor(values), axis, 0), ids), 0, axis)
+    return tf.gather(values, ids, axis=axis)
 
 
 def segment_sum(values: tf.Tensor, ids: tf.Tensor, count: Any, axis: int) -> tf.Tensor:
     """Sums `values` along `axis` into `count` places, dropping ids that are out of range."""
     if _internals.in_xla():
-        ids = before_transpose(ids) if axis else ids
         sums = tf.math.unsorted_segment_sum(move_axis(values, axis, 0), ids, count)
         return move_axis(sums, 0, axis)
     sizes = sizes_of(values)

@@ -104,12 +104,14 @@ def pin(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
     size = tensor.shape[axis]
     if size is None or not _internals.in_xla():
         return tensor
+    if not tensor.dtype.is_floating:  # A shape may depend on ids, and 2.20 cannot evaluate `cut`.
+        return tf.gather(tensor, tf.range(size), axis=axis)
 
     def cut(values: tf.Tensor) -> tf.Tensor:
         first = _stored(values, axis)[(slice(None),) * axis + (slice(size),)]
         return tf.ensure_shape(first, tensor.shape)
 
-    return _linear(cut, tf.identity, tensor) if tensor.dtype.is_floating else cut(tensor)
+    return _linear(cut, tf.identity, tensor)
 
 
 def _stored(tensor: tf.Tensor, axis: int) -> tf.Tensor:

@@ -65,7 +65,14 @@ def move_axis(tensor: tf.Tensor, source: int, destination: int) -> tf.Tensor:
         return tensor
     order = [axis for axis in range(tensor.shape.rank) if axis != source]
     order.insert(destination, source)
-    return tf.transpose(tensor, order)
+    if not _internals.xla_misfolds_transposes():
+        return tf.transpose(tensor, order)
+    sizes, places = sizes_of(tensor), 0
+    for axis, size in enumerate(sizes):
+        shape = [size if other == axis else 1 for other in order]
+        size = tf.cast(size, tf.int64)
+        places = places * size + reshape(tf.range(size), shape)
+    return tf.gather(tf.reshape(tensor, [-1]), places)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

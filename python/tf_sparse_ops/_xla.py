@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_ops import _ids
-from tf_sparse_ops._internals import gen_xla_ops, in_xla, xla_data_pb2
+from tf_sparse_ops._internals import gen_xla_ops, in_xla, xla_data_pb2, xla_misfolds_transposes
 from tf_sparse_ops._region import Region, reshape
 
 
@@ -25,14 +25,13 @@ class _Windows:
         listed = [a for a in dims if a is None or (ranges[a].step > 1 and len(ranges[a]) > 1)]
         if split and not listed:
             listed = [a for a in dims if len(ranges[a]) > 1][:1]
+        if listed and xla_misfolds_transposes():  # XLA would transpose the windows to the end.
+            listed = dims[: dims.index(listed[-1]) + 1]
 
         self.window_dims = [i for i, axis in enumerate(dims) if axis not in listed]
         self.reversed_dims = [
             i for i, axis in enumerate(dims) if axis is not None and region.ranges[axis].step < 0
         ]
-        self.transposed = dims[: len(listed)] != listed or (
-            bool(region.index_axes) and region.position != region.index_axes[0]
-        )
         self.listed_axes = [a for a in range(len(ranges)) if a in listed or a in region.index_axes]
         self.sizes = [1 if a in self.listed_axes else len(r) for a, r in enumerate(ranges)]
 
@@ -49,6 +48,8 @@ class _Windows:
             else:
                 starts.append(tf.constant(taken.start, tf.int64))
         zeros = functools.reduce(tf.add, map(tf.zeros_like, starts))  # To broadcast.
+        if None in listed and not region.index_axes:  # The axis that a key of True adds.
+            zeros += _ids.along(region.keys(), listed.index(None), len(listed))
         self.starts = tf.stack([start + zeros for start in starts], axis=-1)
 
     def orient(self, values: tf.Tensor) -> tf.Tensor:
@@ -73,7 +74,7 @@ def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
     )
     values = gen_xla_ops.xla_gather(
         tensor,
-        _ids.before_transpose(windows.starts) if windows.transposed else windows.starts,
+        windows.starts,
         tf.constant(windows.sizes, tf.int64),
         numbers.SerializeToString(),
         False,
