@@ -110,6 +110,40 @@ def test_a_dropped_slice_still_passes_its_gradient_on(device):
     assert dense(tape.gradient(loss, parent)).tolist() == [[0, 2, 0]] * 2
 
 
+def reader(kind):
+    """A function that looks up rows of a 4 x 3 table, the table, and the columns that it gives."""
+    layer = tso.layers.Embedding(4, 3)
+    layer.build()
+    if kind == "layer":
+        return layer, layer.embeddings.value, np.s_[:]
+    columns = np.s_[:] if kind == "rows" else np.s_[1:]
+    view = tso.SliceVariable(layer.embeddings, np.s_[:, columns])
+    return lambda ids: tf.gather(view, ids), layer.embeddings.value, columns
+
+
+@pytest.mark.parametrize("kind", ["rows", "columns", "layer"])
+def test_forward_mode_through_a_lookup(device, run, kind):
+    (read, table, columns), tangent, ids = reader(kind), random((4, 3), 1), [2, 0, 2]
+
+    @run
+    def derivative():
+        with tf.autodiff.ForwardAccumulator(table, tf.constant(tangent)) as forward:
+            value = tf.square(read(tf.constant(ids)))
+        return forward.jvp(value)
+
+    assert_close(derivative(), (2 * table.numpy() * tangent)[ids, columns])
+
+
+@pytest.mark.parametrize("kind", ["rows", "columns", "layer"])
+def test_a_tape_outside_a_function_that_looks_up_rows(device, run, kind):
+    read, table, columns = reader(kind)
+    with tf.GradientTape() as tape:
+        loss = run(lambda ids: tf.reduce_sum(read(ids)))(tf.constant([2, 0, 2], tf.int64))
+    expected = np.zeros((4, 3))
+    expected[:, columns] = [[1], [0], [2], [0]]
+    assert_close(tf.convert_to_tensor(tape.gradient(loss, table)), expected)
+
+
 def test_forward_mode_and_jacobians(device):
     parent = tf.Variable(random((3, 4)))
     view, tangent = tso.SliceVariable(parent, np.s_[:, ::2]), random((3, 4), 1)

@@ -160,6 +160,47 @@ def test_our_optimizers(device, source, options):
     assert_compiled_matches(make, source)
 
 
+@for_sources("case", [(0, None), (1, None), (0, 2)])
+def test_a_constraint_sees_only_the_touched_rows(device, source, case):
+    axis, steps = case
+
+    def make():
+        def constraint(values):
+            return tf.nn.softmax(values - tf.reduce_mean(values, axis, keepdims=True), axis)
+
+        table = tf.Variable(random((8, 5)), constraint=constraint)
+        optimizer = tso.optimizers.SGD(0.1, gradient_accumulation_steps=steps)
+
+        def step(ids):
+            view = tso.SliceVariable(table, indices=ids, axis=axis) if axis else table
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.sin(view if axis else tf.gather(table, ids)))
+            optimizer.apply([tape.gradient(loss, view)], [view])
+
+        return step, table.numpy
+
+    assert_compiled_matches(make, source)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_gradient_through_a_condition(device, axis):
+    def make():
+        parent = tf.Variable(random((8, 5)))
+        base = tso.SliceVariable(parent, np.s_[1:, 1:])
+
+        def step(ids):
+            def branch(function):
+                return lambda: tf.reduce_sum(function(tf.gather(base, ids, axis=axis)))
+
+            with tf.GradientTape() as tape:
+                loss = tf.cond(tf.reduce_sum(ids) > 5, branch(tf.sin), branch(tf.cos))
+            return tf.convert_to_tensor(tape.gradient(loss, parent))
+
+        return step, parent.numpy
+
+    assert_compiled_matches(make, "any_batch_size")
+
+
 @for_sources("kind", ["exact", "stock", "sliced"])
 def test_our_embedding(device, source, kind):
     def make():
@@ -214,6 +255,32 @@ def test_values_and_ids_of_different_lengths_are_refused(device):
         with pytest.raises(tf.errors.InvalidArgumentError, match="differ_in_length"):
             step(tf.ones([length, 2]), [0, 1])
     assert (table.numpy() == 1).all()
+
+
+@pytest.mark.parametrize("write", ["assign", "scatter_update", "scatter_mul", "optimizer"])
+def test_lengths_that_differ_only_at_run_time_write_nothing(device, write):
+    table, optimizer = tf.Variable(tf.ones([4, 2])), tso.optimizers.SGD(1.0)
+
+    @tf.function(jit_compile=True)
+    def step(batch, values, kept):
+        ids = tf.unique(batch).y
+        values = values if kept is None else tf.boolean_mask(values, kept)
+        if write == "assign":
+            tso.SliceVariable(table, indices=ids).assign(values)
+        elif write == "optimizer":
+            optimizer.apply([tf.IndexedSlices(values, ids)], [table])
+        else:
+            getattr(tso.SliceVariable(table), write)(tf.IndexedSlices(values, ids))
+
+    batch, values = tf.constant([3, 0, 3]), tf.fill([3, 2], 5.0)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="differ_in_length"):
+        step(batch, tf.ones([4, 2]), None)
+    step(batch, values[:1], None)
+    step(batch, values, None)
+    step(batch, values, tf.constant([True, False, False]))
+    assert (table.numpy() == 1).all()
+    step(batch, values, tf.constant([True, False, True]))
+    assert (table.numpy() != 1).all(axis=1).tolist() == [True, False, False, True]
 
 
 @pytest.mark.parametrize(

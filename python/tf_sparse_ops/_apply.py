@@ -55,7 +55,7 @@ class Rows:
         if not _padding.is_needed(ids):
             return Rows(_padding.pin(reshape(values, flat), axis), _padding.pin(ids), axis)
         padding = _padding.Padding.of(ids, flat)
-        return Rows(padding.pad(values), padding.ids, axis, padded=True)
+        return Rows(padding.pad(values), padding.guard(padding.ids, values), axis, padded=True)
 
     def with_values(self, values: tf.Tensor) -> Rows:
         """The same ids with other values."""

@@ -138,9 +138,9 @@ class ExactTable:
         views = self._views(replica, ids)
         table = views[0]
         if not _internals.in_xla():
-            return _library.load().resource_slice_read_adam_catch_up(
-                **_op_inputs(views, self._state(replica))
-            )
+            read = _library.load().resource_slice_read_adam_catch_up
+            inputs = _op_inputs(views, self._state(replica))
+            return _gradients.as_read(table, functools.partial(read, **inputs))
 
         def compute(parent: tf.Tensor) -> tf.Tensor:
             rows = _caught_up(_xla.gather(parent, table.region), views, self._state(replica))[0]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _library, _xla
+from tf_sparse_ops import _ids, _internals, _library, _linear, _padding, _xla
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._ops import View, widen
 from tf_sparse_ops._region import GATHERED, Region, as_shape, ranges_from_bounds, reshape, sizes_of
@@ -38,14 +38,11 @@ def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
 
 def with_read_gradient(parent: tf.Tensor, region: Region, compute: Any) -> tf.Tensor:
     """`compute(parent)`, differentiated as a read of `region`. For graphs that XLA compiles."""
+    return _linear.apply(compute, parent, *_read_derivatives(region))
 
-    @tf.custom_gradient
-    def read_region(tensor: tf.Tensor) -> Any:
-        with _internals.stop_recording():
-            values = compute(tensor)
-        return values, lambda grad: _spread(Piece(region, tf.convert_to_tensor(grad)))
 
-    return read_region(parent)
+def _read_derivatives(region: Region) -> tuple[_linear.Map, _linear.Map]:
+    return lambda tangent: gather(tangent, region), lambda grad: _spread(Piece(region, grad))
 
 
 def _densify(piece: Piece) -> tf.Tensor:
@@ -55,13 +52,17 @@ def _densify(piece: Piece) -> tf.Tensor:
             piece.values, as_shape(region.parent_shape), *region.inputs(), **region.attrs
         )
 
-    @tf.custom_gradient
-    def scatter(values: tf.Tensor) -> Any:
-        sums = tf.cast(_xla.settle_repeats(widen(values), region, add=True), values.dtype)
-        dense = _xla.scatter(tf.zeros(region.parent_shape, values.dtype), region, sums)
-        return dense, lambda grad: gather(tf.convert_to_tensor(grad), region)
+    def scatter(values: tf.Tensor) -> tf.Tensor:
+        values, filled = _padding.refill(values, region)
+        sums = tf.cast(_xla.settle_repeats(widen(values), filled, add=True), values.dtype)
+        return _xla.scatter(tf.zeros(region.parent_shape, values.dtype), filled, sums)
 
-    return scatter(piece.values)
+    return _linear.apply(
+        scatter,
+        piece.values,
+        lambda tangent: _densify(Piece(region, tangent)),
+        lambda grad: gather(grad, region),
+    )
 
 
 def _dense_shape(region: Region) -> tf.Tensor:
@@ -100,6 +101,8 @@ def _spread(piece: Piece) -> Any:
         values, ids = region.to_box(piece.values), _ids.as_vector(region.coordinates(0))
         if padding is not None:
             values, ids = padding.trim(values), ids[: padding.count]
+        elif tf.is_symbolic_tensor(ids):  # A backward function cannot return a forward tensor.
+            ids = tf.identity(ids)
         gradient = tf.IndexedSlices(values, ids, _dense_shape(region))
     elif tf.executing_eagerly() and region.parent_shape and not _internals.could_possibly_record():
         return _Deferred(piece)  # Under an outer tape, the work must happen while that records.
@@ -115,20 +118,21 @@ def read(view: View, token: tf.Tensor | None = None) -> tf.Tensor:
     An eager tape adds up the gradients of several reads, which would make them full-sized. So reads
     that share a `token` are recorded as copies of it, and the token alone as a read of the region.
     """
-    region = view.region
     if _internals.in_xla():
-        return gather(view.read_parent(), region)
-    if token is None or not tf.executing_eagerly() or not _internals.could_possibly_record():
-        return view.read()
+        return gather(view.read_parent(), view.region)
+    return as_read(view, view.read, token)
+
+
+def as_read(view: View, compute: Any, token: tf.Tensor | None = None) -> tf.Tensor:
+    """`compute()`, recorded as a read of `view`, since forward mode cannot trace our ops."""
+    if not _internals.could_possibly_record():
+        return compute()
     with _internals.stop_recording():
-        values = view.read()
-    _internals.record_operation(
-        "SliceToken",
-        [token],
-        [view.handle],
-        lambda grad: [_spread(Piece(region, tf.convert_to_tensor(grad)))],
-        lambda tangent: [gather(tangent, region)],
-    )
+        values = compute()
+    if token is None or not tf.executing_eagerly():
+        _linear.record(values, view.handle, *_read_derivatives(view.region))
+        return values
+    _linear.record(token, view.handle, *_read_derivatives(view.region))
     # The default argument keeps the token alive: a tape forgets a tensor that is deleted.
     _internals.record_operation(
         "SliceCopy", [values], [token], lambda grad, _=token: [grad], lambda tangent: [tangent]

@@ -9,14 +9,11 @@ true size, as for a batch size of None, both steps compile to nothing.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_sparse_ops import _internals
+from tf_sparse_ops import _internals, _linear
 from tf_sparse_ops._region import Region, Shape, reshape
-
-_Transform = Callable[[tf.Tensor], tf.Tensor]
 
 
 def is_needed(ids: tf.Tensor) -> bool:
@@ -65,11 +62,16 @@ class Padding:
             *(tf.pad(x, [[0, 2]]) for x in vectors), "values_and_indices_differ_in_length"
         )
         with tf.control_dependencies([check]):
-            return _linear(self._pad, self._trim, tf.identity(values))
+            return _linear.pair(self._pad, self._trim, tf.identity(values))
+
+    def guard(self, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """`ids`, or all -1 if `values` has the wrong length at run time, when XLA cannot raise."""
+        length = tf.shape(reshape(values, self.shape))[self.axis]
+        return tf.where(tf.equal(length, self.count), ids, -1)
 
     def trim(self, values: tf.Tensor) -> tf.Tensor:
         """Undoes `pad`."""
-        return _linear(self._trim, self._pad, reshape(values, self.shape))
+        return _linear.pair(self._trim, self._pad, reshape(values, self.shape))
 
     def _pad(self, values: tf.Tensor) -> tf.Tensor:
         values, room = _stored(values, self.axis), tf.size(self.ids)
@@ -89,14 +91,35 @@ class Padding:
         return values
 
 
-def pad(values: tf.Tensor, region: Region) -> tf.Tensor:
-    """A user's values for `region`, in the size that the region has inside this package."""
-    return values if region.padding is None else reshape(region.padding.pad(values), region.shape)
+def pad(values: tf.Tensor, region: Region) -> tuple[tf.Tensor, Region]:
+    """A user's values for `region` in the size that it has in this package, and where they go."""
+    if region.padding is None:
+        return values, region
+    guarded = dataclasses.replace(region, indices=region.padding.guard(region.indices, values))
+    return reshape(region.padding.pad(values), region.shape), guarded
 
 
 def trim(values: tf.Tensor, region: Region) -> tf.Tensor:
     """Undoes `pad`."""
     return values if region.padding is None else reshape(region.padding.trim(values), region.shape)
+
+
+def refill(values: tf.Tensor, region: Region) -> tuple[tf.Tensor, Region]:
+    """Pads again the ids of an outer graph. The gradient of a `tf.cond` makes their size vary."""
+    ids = region.indices
+    if region.padding is None or ids.graph is tf.compat.v1.get_default_graph():
+        return values, region
+    padding = Padding.of(tf.range(tf.shape(ids)[0]), tuple(region.op_shape(static=True)))
+    present = tf.reshape(padding.ids >= 0, [-1] + [1] * (ids.shape.rank - 1))
+    region = dataclasses.replace(region, indices=tf.where(present, _stored(ids, 0), -1))
+    return padding.pad(values), region
+
+
+def on_first(count: tf.Tensor, transform: _linear.Map, values: tf.Tensor, axis: int) -> tf.Tensor:
+    """Shows `transform` the first `count` entries of `axis`. The rest come back arbitrary."""
+    first = _internals.gen_xla_ops.xla_set_dynamic_dimension_size(values, axis, count)
+    first.set_shape([None if i == axis else size for i, size in enumerate(values.shape)])
+    return _stored(transform(first), axis)
 
 
 def pin(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
@@ -111,7 +134,7 @@ def pin(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
         first = _stored(values, axis)[(slice(None),) * axis + (slice(size),)]
         return tf.ensure_shape(first, tensor.shape)
 
-    return _linear(cut, tf.identity, tensor)
+    return _linear.pair(cut, tf.identity, tensor)
 
 
 def _stored(tensor: tf.Tensor, axis: int) -> tf.Tensor:
@@ -119,15 +142,3 @@ def _stored(tensor: tf.Tensor, axis: int) -> tf.Tensor:
     stored = _internals.gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, axis)
     stored.set_shape([None if i == axis else size for i, size in enumerate(tensor.shape)])
     return stored
-
-
-def _linear(forward: _Transform, backward: _Transform, values: tf.Tensor) -> tf.Tensor:
-    """`forward(values)`, whose gradient is `backward`, and so on in turn."""
-
-    @tf.custom_gradient
-    def apply(tensor: tf.Tensor) -> tuple[tf.Tensor, _Transform]:
-        with _internals.stop_recording():
-            result = forward(tensor)
-        return result, lambda grad: _linear(backward, forward, tf.convert_to_tensor(grad))
-
-    return apply(values)

@@ -70,8 +70,8 @@ def move_axis(tensor: tf.Tensor, source: int, destination: int) -> tf.Tensor:
     sizes, places = sizes_of(tensor), 0
     for axis, size in enumerate(sizes):
         shape = [size if other == axis else 1 for other in order]
-        size = tf.cast(size, tf.int64)
-        places = places * size + reshape(tf.range(size), shape)
+        count = tf.cast(size, tf.int64)
+        places = places * count + reshape(tf.range(count), shape)
     return tf.gather(tf.reshape(tensor, [-1]), places)
 
 

@@ -283,7 +283,9 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
             )
         if _internals.in_xla():
             value = tf.ensure_shape(value, view.region.shape)
-        op = view.write(_padding.pad(value, view.region), mode)
+            value, region = _padding.pad(value, view.region)
+            view = dataclasses.replace(view, region=region)
+        op = view.write(value, mode)
         return _Written.of(self, op) if read_value else op
 
     @_plain_python
@@ -350,7 +352,9 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         values = tf.convert_to_tensor(delta.values, self.dtype)
         if _padding.is_needed(ids) and (values.shape.rank == 0 or None not in self.shape[1:]):
             padding = _padding.Padding.of(ids, (None, *self.shape[1:]))
-            ids, values = padding.ids, values if values.shape.rank == 0 else padding.pad(values)
+            ids = padding.ids
+            if values.shape.rank != 0:
+                ids, values = padding.guard(ids, values), padding.pad(values)
         rows = self.sparse_read(ids)
         if values.shape.rank == 0:
             values = tf.fill(tf.shape(rows), values)

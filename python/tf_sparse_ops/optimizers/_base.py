@@ -16,9 +16,9 @@ from tf_sparse_ops import _ids, _internals, _replicas, _xla
 from tf_sparse_ops._apply import Gradient, Rows, Rule
 from tf_sparse_ops._exact_table import table_of
 from tf_sparse_ops._internals import OptimizerState
-from tf_sparse_ops._ops import View, arithmetic_type, float64, widen
+from tf_sparse_ops._ops import arithmetic_type, float64, widen
 from tf_sparse_ops._slice_variable import SliceVariable
-from tf_sparse_ops.optimizers import _preparation
+from tf_sparse_ops.optimizers import _constraints, _preparation
 from tf_sparse_ops.optimizers._accumulation import Accumulator
 from tf_sparse_ops.optimizers._averages import Average, Clock
 from tf_sparse_ops.optimizers._preparation import map_values, moving_of, target_of
@@ -293,10 +293,11 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         view, constraint = _replicas.view(trained.variable), trained.variable.constraint
         rows = gradient if isinstance(gradient, Rows) else None
         # A fixed slice is constrained whole, and so is a variable whose rows are tied together.
+        is_slice = isinstance(trained.variable, SliceVariable)
         whole = rows is None or (
             constraint is not None
             and not trained.moves
-            and (isinstance(trained.variable, SliceVariable) or _spans(constraint, rows))
+            and (is_slice or _constraints.spans(constraint, rows))
         )
         changed = None if whole else rows
         if trained.average is not None:
@@ -310,7 +311,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             view.write(constraint(view.read()), settled=True)
         elif constraint is not None and changed is not None:
             origin = getattr(trained.variable, "_origin", trained.variable)
-            _constrain_rows(origin.constraint, changed.within(view), changed)
+            _constraints.apply_to_rows(origin.constraint, changed.within(view), changed)
 
     def _before_update(self, trained: Trained, gradient: Gradient) -> None:
         """An exact optimizer that trained this table may have left steps pending."""
@@ -347,20 +348,3 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Raises: the fused step does not go through this method."""
         raise NotImplementedError("Call apply or apply_gradients.")
-
-
-def _constrain_rows(constraint: Any, view: View, rows: Rows) -> None:
-    values = view.read()
-    if _spans(constraint, rows):  # A repeated row must count once towards a norm.
-        first = _ids.along(_ids.is_first(rows.ids), rows.axis, values.shape.rank)
-        values = constraint(tf.where(first, values, tf.zeros_like(values)))
-        values = _ids.gather_along(values, _ids.first_positions(rows.ids), rows.axis)
-    else:
-        values = constraint(values)
-    view.write(values, settled=True)
-
-
-def _spans(constraint: Any, rows: Rows) -> bool:
-    """Whether a Keras norm constraint ties the touched rows to the others."""
-    axes = tf.nest.flatten(getattr(constraint, "axis", []))
-    return any(axis is None or axis % rows.values.shape.rank == rows.axis for axis in axes)
