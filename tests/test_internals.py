@@ -60,7 +60,8 @@ NAMES = {
     ),
     "XLA ops": (
         lambda _: _internals.gen_xla_ops,
-        "xla_gather xla_scatter xla_set_dynamic_dimension_size xla_remove_dynamic_dimension_size",
+        "xla_gather xla_scatter xla_optimization_barrier "
+        "xla_set_dynamic_dimension_size xla_remove_dynamic_dimension_size",
     ),
 }
 

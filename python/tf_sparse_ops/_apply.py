@@ -163,7 +163,7 @@ class Rule:
 def write_all(views: Sequence[View], values: Sequence[tf.Tensor]) -> Any:
     """Sets each view to values that were computed from all of them."""
     if _internals.in_xla():
-        values = [_xla.after(view.read(), new) for view, new in zip(views, values, strict=True)]
+        values = _xla.after_reads([view.read for view in views], values)
     return tf.group(
         [view.write(new, settled=True) for view, new in zip(views, values, strict=True)]
     )

@@ -6,7 +6,7 @@ A strided assign would copy the whole array, and takes no step but 1 and -1.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -127,15 +127,21 @@ def settle_repeats(values: tf.Tensor, region: Region, *, add: bool) -> tf.Tensor
 def never(read: tf.Tensor) -> tf.Tensor:
     """False for each element, which XLA does not see. A write that uses this follows the read.
 
-    XLA writes in place only if every read of the array must come first, and otherwise copies it. An
-    optimization barrier would not do: before TensorFlow 2.22 the CPU drops it too early.
+    XLA writes in place only if every read of the array must come first, and otherwise copies it.
     """
     return (read < 0) & (read > 1)
 
 
-def after(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-    """`new`, made to follow the read of the values that it replaces."""
-    return tf.where(never(old), old, tf.cast(new, old.dtype))
+def after_reads(reads: Sequence[Callable[[], tf.Tensor]], values: Sequence[tf.Tensor]) -> Any:
+    """`values`, made to follow the reads of all that they replace.
+
+    A barrier is the cheaper way, but the CPU drops it too early before TensorFlow 2.22. It also
+    does nothing for a single value, which need not depend on its read.
+    """
+    if len(values) > 1 and not tf.__version__.startswith(("2.20.", "2.21.")):
+        return gen_xla_ops.xla_optimization_barrier(list(values))
+    pairs = zip((read() for read in reads), values, strict=True)
+    return [tf.where(never(old), old, tf.cast(new, old.dtype)) for old, new in pairs]
 
 
 def run_if(condition: tf.Tensor, action: Callable[[], Any]) -> None:
