@@ -241,8 +241,8 @@ def cut(gradient: Any, region: Region) -> tf.Tensor:
     terms = [term for term in terms if term is not None]
     if not terms:
         dtype = (parts[0].values if isinstance(parts[0], Piece) else parts[0]).dtype
-        return reshape(tf.zeros(as_shape(region.op_shape()), dtype), region.shape)
-    return terms[0] if len(terms) == 1 else tf.add_n(terms)
+        terms = [reshape(tf.zeros(as_shape(region.op_shape()), dtype), region.shape)]
+    return _padding.trim(terms[0] if len(terms) == 1 else tf.add_n(terms), region)
 
 
 def _region_attrs(op: tf.Operation) -> dict[str, Any]:

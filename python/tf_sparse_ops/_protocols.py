@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _internals, _padding
+from tf_sparse_ops import _gradients, _internals
 from tf_sparse_ops._ops import View
 from tf_sparse_ops._region import Region
 
@@ -37,8 +37,7 @@ class _SliceGradient(_internals.CompositeTensorGradient):
             )
         ):
             return gradient
-        region = value.slice._view().region
-        return _padding.trim(_gradients.cut(gradient, region), region)
+        return _gradients.cut(gradient, value.slice._view().region)
 
 
 class SliceHandle(_internals.CompositeTensor):

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _ids, _internals, _padding
+from tf_sparse_ops import _gradients, _ids, _internals
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._distributed import ShardedSlice
 from tf_sparse_ops._region import Region
@@ -259,5 +259,4 @@ def _cut(grad: Any, weight: Any, part: SliceVariable) -> tf.Tensor:
             raise ValueError(
                 f"The gradient has shape {grad.shape}, but {_label(weight)} has {shape}."
             )
-    region = part._view().region
-    return _padding.trim(_gradients.cut(grad, region), region)
+    return _gradients.cut(grad, part._view().region)
