@@ -43,7 +43,7 @@ def assert_compiled_matches(make, source):
         results.append(tf.nest.flatten([[function(batch) for batch in BATCHES], state()]))
     for actual, expected in zip(*results, strict=True):
         if expected is not None:
-            assert_close(actual, expected, 1e-4)
+            assert_close(actual, expected)
 
 
 @for_sources(
