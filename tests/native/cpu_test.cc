@@ -64,9 +64,9 @@ TEST(cpu, large_regions_match_float64) {
 
 TEST(cpu, copies_keep_bits) {
   ForEachCopy([](Problem& before) {
-    for (bool to_parent : {false, true}) {
+    for (const auto& [to_parent, sign] : kCopyKinds) {
       Problem after = before;
-      CopyJob job = after.Copy(to_parent);
+      CopyJob job = after.Copy(to_parent, sign);
       job.skip_bad_ids = false;
       if (before.selection.has_bad_id) {
         CheckRefused(cpu::Copy(job, {}), "indices[");
@@ -74,7 +74,7 @@ TEST(cpu, copies_keep_bits) {
         job.skip_bad_ids = true;
       }
       CHECK_OK(cpu::Copy(job, {}));
-      CheckCopy(before, after, to_parent);
+      CheckCopy(before, after, to_parent, sign);
     }
   });
 }

@@ -36,10 +36,10 @@ TEST(grid, large_regions_match_the_cpu) {
 TEST(grid, copies_match_the_cpu) {
   Random seeds(3);
   ForEachCopy([&](Problem& before) {
-    for (bool to_parent : {false, true}) {
+    for (const auto& [to_parent, sign] : kCopyKinds) {
       Problem on_grid = before, on_cpu = before;
-      CHECK_OK(SimulatedDevice(seeds.Bits()).Copy(on_grid.Copy(to_parent)));
-      CHECK_OK(cpu::Copy(on_cpu.Copy(to_parent), {}));
+      CHECK_OK(SimulatedDevice(seeds.Bits()).Copy(on_grid.Copy(to_parent, sign)));
+      CHECK_OK(cpu::Copy(on_cpu.Copy(to_parent, sign), {}));
       CheckSameBits(on_cpu, on_grid);
     }
   });

@@ -8,6 +8,7 @@ namespace tso::test {
 namespace {
 
 constexpr DType kFloatTypes[] = {DType::kHalf, DType::kBfloat16, DType::kFloat, DType::kDouble};
+constexpr DType kWordTypes[] = {DType::kInt8, DType::kInt16, DType::kInt32, DType::kInt64};
 constexpr int64_t kGaps = 6, kStep = 20;
 
 const char* NameOf(RuleId rule) {
@@ -38,6 +39,7 @@ Array Integers(const std::vector<int64_t>& values, Random& random) {
 Array Hyperparameter(const std::string& name, Random& random) {
   if (name == "global_step") return Integers({3}, random);
   if (name == "step") return Integers({kStep}, random);
+  if (name == "restart") return Integers({kStep - kGaps}, random);
   const DType dtype = random.Pick<DType>({DType::kFloat, DType::kDouble});
   if (name == "lr_power") return Filled(dtype, 1, random.OneIn(2) ? -0.5 : -0.8, -0.5, random);
   const bool small = name == "lr" || name == "alpha" || name == "epsilon" || name == "l1" ||
@@ -109,12 +111,12 @@ Problem::Problem(RuleId rule, Geometry given, DTypes dtypes, bool like_parent, R
   if (!info.by_rows) return;
   const Shape& shape = slots_like_parent ? geometry.parent : selection.shape;
   const int64_t rows = shape.empty() ? 1 : shape[0];
-  if (rule != RuleId::kAdamCatchUp) {
+  if (!scalars.count("step")) {
     row_slot = Filled(dtypes.slots, rows, 0.5, 1.5, random);
     return;
   }
   row_slot = Array(DType::kDouble, rows);
-  for (int64_t row = 0; row < rows; ++row) row_slot.Set(row, kStep - random.Int(0, kGaps + 1));
+  for (int64_t row = 0; row < rows; ++row) row_slot.Set(row, kStep - random.Int(-1, kGaps + 1));
   ratios = Filled(DType::kDouble, random.Pick({1, 4, 5, 9}), 0.5, 1, random);
   history =
       Filled(DType::kDouble, kGaps * (rules::History::kFactors + ratios.count()), 0.1, 0.9, random);
@@ -149,8 +151,8 @@ UpdateJob Problem::Update() {
   return job;
 }
 
-CopyJob Problem::Copy(bool to_parent) {
-  return {Update().region, indices.buffer(), var.buffer(), grad.buffer(), to_parent, true};
+CopyJob Problem::Copy(bool to_parent, int sign) {
+  return {Update().region, indices.buffer(), var.buffer(), grad.buffer(), to_parent, true, sign};
 }
 
 bool Problem::HasAmbiguousSlots() const {
@@ -213,7 +215,7 @@ void ForEachCopy(const std::function<void(Problem&)>& visit) {
     for (int n = 0; n < 120; ++n) geometries.push_back(MakeGeometry(Kind(kind), random));
   }
   for (size_t n = 0; n < geometries.size(); ++n) {
-    Problem problem = MakeCopy(geometries[n], kFloatTypes[n % 4], random);
+    Problem problem = MakeCopy(geometries[n], kWordTypes[n % 4], random);
     Visit(problem, visit);
   }
 }

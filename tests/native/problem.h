@@ -32,7 +32,7 @@ struct Problem {
 
   // The jobs skip bad ids. A copy uses `grad` as its dense array.
   UpdateJob Update();
-  CopyJob Copy(bool to_parent);
+  CopyJob Copy(bool to_parent, int sign = 0);
 
   // Whether slots shaped like the region would hold an id's state twice.
   bool HasAmbiguousSlots() const;
@@ -50,7 +50,10 @@ void ForEachSmallProblem(RuleId rule, const std::function<void(Problem&)>& visit
 // Visits a few rules and dtypes on each of LargeGeometries.
 void ForEachLargeProblem(const std::function<void(Problem&)>& visit);
 
-// Visits copies of every dtype on small and large regions.
+// The `to_parent` and `sign` of each kind of copy.
+constexpr std::pair<bool, int> kCopyKinds[] = {{false, 0}, {true, 0}, {true, 1}, {true, -1}};
+
+// Visits copies of every size of element on small and large regions.
 void ForEachCopy(const std::function<void(Problem&)>& visit);
 
 void CheckSameBits(const Problem& a, const Problem& b);

@@ -38,7 +38,7 @@ void CatchUp(const Problem& p, double row_step, Weight& weight) {
   const int64_t terms = p.ratios.count(), columns = 3 + terms;
   const int64_t gap =
       std::min<int64_t>(Scalar(p, "step") - row_step, p.history.count() / columns - 1);
-  if (gap == 0) return;
+  if (gap <= 0) return;
   const auto table = [&](int64_t column) { return p.history.Get(gap * columns + column); };
   weight.var *= table(0);
   for (int64_t k = 0; k < terms; ++k) {
@@ -87,8 +87,11 @@ void CheckUpdate(const Problem& p, const Problem& after) {
       const int64_t row =
           by_parent ? offsets[i] / (p.var.count() / p.geometry.parent[0]) : i / width;
       row_state = p.row_slot.Get(row);
-      for (int64_t k = i; k < i + width; ++k) row_state += grad[k] * grad[k] / width;
-      const double stored = info.has_gradient ? row_state : Scalar(p, "step");
+      const bool counts_steps = p.scalars.count("step");
+      for (int64_t k = i; !counts_steps && k < i + width; ++k) {
+        row_state += grad[k] * grad[k] / width;
+      }
+      const double stored = counts_steps ? std::max(row_state, Scalar(p, "step")) : row_state;
       if (!previews) audit.Expect(audit.expected.row_slot, after.row_slot, row, stored);
     }
 
@@ -99,6 +102,11 @@ void CheckUpdate(const Problem& p, const Problem& after) {
       weight.var -= lr * grad[i] / (std::sqrt(row_state) + Scalar(p, "epsilon"));
     } else if (p.rule == RuleId::kAdamCatchUp) {
       CatchUp(p, row_state, weight);
+    } else if (p.rule == RuleId::kAverageCatchUp) {
+      for (double step = row_state + 1; step <= Scalar(p, "step"); ++step) {
+        const double kept = step == Scalar(p, "restart") ? 0 : Scalar(p, "momentum");
+        weight.var = kept * weight.var + (1 - kept) * grad[i];
+      }
     } else {
       formula(weight, grad[i]);
     }
@@ -115,14 +123,15 @@ void CheckUpdate(const Problem& p, const Problem& after) {
   audit.Finish();
 }
 
-void CheckCopy(const Problem& before, const Problem& after, bool to_parent) {
+void CheckCopy(const Problem& before, const Problem& after, bool to_parent, int sign) {
   Problem expected = before;
   for (size_t i = 0; i < before.selection.offsets.size(); ++i) {
     const int64_t offset = before.selection.offsets[i];
     if (!to_parent) {
       expected.grad.SetBits(i, offset < 0 ? 0 : before.var.Bits(offset));
     } else if (offset >= 0) {
-      expected.var.SetBits(offset, before.grad.Bits(i));
+      const uint64_t value = before.grad.Bits(i);
+      expected.var.SetBits(offset, sign == 0 ? value : expected.var.Bits(offset) + sign * value);
     }
   }
   CheckSameBits(expected, after);

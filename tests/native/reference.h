@@ -6,6 +6,6 @@
 namespace tso::test {
 
 void CheckUpdate(const Problem& before, const Problem& after);
-void CheckCopy(const Problem& before, const Problem& after, bool to_parent);
+void CheckCopy(const Problem& before, const Problem& after, bool to_parent, int sign);
 
 }  // namespace tso::test

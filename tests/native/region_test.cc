@@ -31,7 +31,7 @@ TEST(region, extreme_bounds_select_what_python_does) {
     const Problem before = MakeCopy(g, DType::kFloat, random);
     Problem after = before;
     CHECK_OK(cpu::Copy(after.Copy(false), {}));
-    CheckCopy(before, after, false);
+    CheckCopy(before, after, false, 0);
   }
 }
 

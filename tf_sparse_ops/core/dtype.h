@@ -12,11 +12,21 @@
 
 namespace tso {
 
-enum class DType : int32_t { kHalf, kBfloat16, kFloat, kDouble, kInt32, kInt64 };
+// Booleans and unsigned integers count as the signed integer of their size.
+enum class DType : int32_t { kHalf, kBfloat16, kFloat, kDouble, kInt32, kInt64, kInt8, kInt16 };
 
 TSO_HOST_DEVICE int SizeOf(DType dtype) {
-  if (dtype == DType::kHalf || dtype == DType::kBfloat16) return 2;
+  if (dtype == DType::kInt8) return 1;
+  if (dtype == DType::kHalf || dtype == DType::kBfloat16 || dtype == DType::kInt16) return 2;
   return dtype == DType::kFloat || dtype == DType::kInt32 ? 4 : 8;
+}
+
+// Returns visit(an unsigned integer of the size of `dtype`).
+template <typename Visitor>
+auto VisitWord(DType dtype, Visitor visit) {
+  const int size = SizeOf(dtype);
+  if (size <= 2) return size == 1 ? visit(uint8_t{}) : visit(uint16_t{});
+  return size == 4 ? visit(uint32_t{}) : visit(uint64_t{});
 }
 
 template <typename Real>

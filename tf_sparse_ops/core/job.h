@@ -17,6 +17,10 @@ struct CopyJob {
   Buffer indices, parent, dense;
   bool to_parent = false;
   bool skip_bad_ids = false;  // A GPU always skips them.
+
+  // For a write of integers: 1 adds to the parent and -1 subtracts from it, with wrap-around. Every
+  // copy of a repeated id then counts.
+  int sign = 0;
 };
 
 // The scalars stay in the device's memory, so that a GPU never waits for the host to read them.

@@ -115,7 +115,11 @@ Status Select(const Shape& parent, const RegionSpec& spec, Layout* layout, Shape
   for (int64_t axis : layout->strided_axes) shape->push_back(layout->ranges[axis].size);
   if (layout->gathered) shape->insert(shape->begin() + layout->position, spec.indices_shape[0]);
   int64_t count;
-  if (!Multiply(parent, &count) || !Multiply(*shape, &count)) {
+  const auto fits = [&](Shape sizes) {
+    sizes.push_back(spec.reals_per_element);
+    return Multiply(sizes, &count);
+  };
+  if (!fits(parent) || !fits(*shape)) {
     return InvalidArgument("A region of shape ", *shape, " in shape ", parent, " is too large.");
   }
   return spec.region_shape ? Reshape(*spec.region_shape, shape) : Status{};
@@ -170,7 +174,8 @@ Status ResolveRegion(const Shape& parent, const RegionSpec& spec, Region* region
   }
 
   std::vector<int64_t> stride(parent.size());
-  for (int64_t axis = parent.size(), pitch = 1; axis-- > 0; pitch *= parent[axis]) {
+  int64_t pitch = spec.reals_per_element;
+  for (int64_t axis = parent.size(); axis-- > 0; pitch *= parent[axis]) {
     region->offset += layout.ranges[axis].first * pitch;
     stride[axis] = layout.ranges[axis].step * pitch;
   }
@@ -183,6 +188,7 @@ Status ResolveRegion(const Shape& parent, const RegionSpec& spec, Region* region
     Axes* part = seen++ < layout.position ? &region->outer : &region->inner;
     TSO_RETURN_IF_ERROR(Append(layout.ranges[axis].size, stride[axis], part));
   }
+  TSO_RETURN_IF_ERROR(Append(spec.reals_per_element, 1, &region->inner));
   if (region->gathered && region->Count() > 0 &&
       BitsFor(region->keyed.count) + BitsFor(region->ids) > 64) {
     return InvalidArgument("indices holds ", region->ids, " ids into ", region->keyed.count,

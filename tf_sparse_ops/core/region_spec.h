@@ -22,6 +22,9 @@ struct RegionSpec {
 
   // For rules with per-row state: make each row of the region one id.
   bool by_rows = false;
+
+  // 2 for complex numbers. The Region then counts reals, while shapes count elements.
+  int64_t reals_per_element = 1;
 };
 
 // The shape of the region. A size of -1 in `parent` or `indices_shape` is unknown, and makes the

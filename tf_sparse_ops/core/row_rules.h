@@ -72,7 +72,8 @@ struct AdamCatchUp {
   TSO_HOST_DEVICE AdamCatchUp(double step, double epsilon) : step(step), epsilon(epsilon) {}
   TSO_HOST_DEVICE double BeginRow(double& row_step, Real) const {
     const double gap = step - row_step;
-    row_step = step;
+    // Another thread may have taken the row past `step` since that was read.
+    row_step = Max(row_step, step);
     return gap >= 1 ? Min(gap, static_cast<double>(history.gaps - 1)) : 0;
   }
   TSO_HOST_DEVICE int64_t Passes(double gap) const {
@@ -94,6 +95,41 @@ struct AdamCatchUp {
       element.ratio[k] = term < history.terms ? history.ratios[term] : 1;
     }
     return element;
+  }
+};
+
+// Advances a moving average over the steps in which its weights stood still. `var` is the average
+// and `grad` the weights. A row's number is the step up to which it is current; an average from
+// before the step `restart` counts for nothing.
+template <typename Real>
+struct AverageCatchUp {
+  static constexpr int kSlots = 0;
+  static constexpr Signature kSignature{"", "var row_step step restart momentum grad", "", ""};
+  double step, restart, momentum;
+
+  struct Element {
+    Real kept, taken;
+
+    // Weights that never moved must keep their bits when the average is written back to them.
+    TSO_HOST_DEVICE void operator()(Real& average, Real weight) const {
+      const Real mixed = kept * average + taken * weight;
+      average = kept == 0 || average == weight ? weight : mixed;
+    }
+  };
+
+  TSO_HOST_DEVICE AverageCatchUp(double step, double restart, double momentum)
+      : step(step), restart(restart), momentum(momentum) {}
+
+  // Returns the share of the old average that is kept.
+  TSO_HOST_DEVICE double BeginRow(double& row_step, Real) const {
+    const double since = row_step;
+    if (since >= step) return 1;
+    row_step = step;
+    return since < restart ? 0 : Pow(momentum, step - since);
+  }
+  TSO_HOST_DEVICE int64_t Passes(double kept) const { return kept != 1; }
+  TSO_HOST_DEVICE Element At(double kept, int64_t) const {
+    return {static_cast<Real>(kept), static_cast<Real>(1 - kept)};
   }
 };
 

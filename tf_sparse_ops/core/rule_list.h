@@ -33,7 +33,8 @@
   X(PowerSign)                        \
   X(Lion)                             \
   X(RowwiseAdagrad)                   \
-  X(AdamCatchUp)
+  X(AdamCatchUp)                      \
+  X(AverageCatchUp)
 // clang-format on
 
 namespace tso {

@@ -68,6 +68,26 @@ void CopyPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t
   });
 }
 
+// The first entry of a key adds for all of its entries, so that no two threads write one place.
+template <typename Word>
+void AddPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t end) {
+  const Region& region = job.region;
+  const int64_t stride = region.inner.RunStride();
+  const uint64_t sign = job.sign;
+  ForEachRow(region, begin, end, [&](const Row& row) {
+    const int64_t key = entries.Key(row.entry);
+    if (key >= region.keyed.count || !entries.IsFirst(row.entry)) return;
+    Word* parent = job.parent.As<Word>() + region.ParentOffset(row.outer, key);
+    int64_t j = row.entry;
+    do {
+      const Word* dense = job.dense.As<Word>() + region.DenseOffset(row.outer, entries.Position(j));
+      ForEachRun(region.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
+        for (int64_t i = 0; i < length; ++i) parent[offset + i * stride] += sign * dense[index + i];
+      });
+    } while (!entries.IsLast(j++));
+  });
+}
+
 }  // namespace
 
 Status Copy(const CopyJob& job, const Threads& threads) {
@@ -75,9 +95,9 @@ Status Copy(const CopyJob& job, const Threads& threads) {
   // A read needs no order, but ids that serve many outer indices are worth visiting in memory's.
   const bool sort = job.to_parent || job.region.outer.count >= 8;
   TSO_RETURN_IF_ERROR(grouping.Build(job.region, job.indices, job.skip_bad_ids, sort));
-  const int size = SizeOf(job.parent.dtype);
-  const auto copy =
-      size == 2 ? CopyPiece<uint16_t> : (size == 4 ? CopyPiece<uint32_t> : CopyPiece<uint64_t>);
+  const auto copy = VisitWord(job.parent.dtype, [&](auto word) {
+    return job.sign == 0 ? CopyPiece<decltype(word)> : AddPiece<decltype(word)>;
+  });
   threads.For(job.region.Count(), Grain(job.region),
               [&](int64_t begin, int64_t end) { copy(job, grouping.entries(), begin, end); });
   return {};

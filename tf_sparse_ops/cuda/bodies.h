@@ -32,12 +32,13 @@ struct PackEntry {
 // Item: a pack of the region.
 template <typename Word, int kWidth>
 struct CopyPack {
+  using Words = Pack<Word, kWidth>;
+
   CopyJob job;
   Entries entries;
   Tiling tiling;
 
   TSO_HOST_DEVICE void operator()(int64_t item) const {
-    using Words = Pack<Word, kWidth>;
     const Region& region = job.region;
     const Tiling::Place place = tiling.Locate(item);
     const int64_t key = entries.Key(place.entry);
@@ -53,8 +54,21 @@ struct CopyPack {
     if (!job.to_parent) {
       dense = parent;
     } else if (entries.IsLast(place.entry)) {
-      parent = dense;
+      parent = job.sign == 0 ? dense : Added(parent, place);
     }
+  }
+
+  // `sum` with the values of every entry of a key, of which `place` has the last.
+  TSO_HOST_DEVICE Words Added(Words sum, const Tiling::Place& place) const {
+    const uint64_t sign = job.sign;
+    int64_t j = place.entry;
+    do {
+      const int64_t row = job.region.DenseOffset(place.outer, entries.Position(j));
+      const Words term = Words::At(job.dense.data, row + place.index);
+      TSO_UNROLL
+      for (int i = 0; i < kWidth; ++i) sum.value[i] += sign * term.value[i];
+    } while (!entries.IsFirst(j--));
+    return sum;
   }
 };
 

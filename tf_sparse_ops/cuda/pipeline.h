@@ -80,9 +80,8 @@ Status CopyWords(const CopyJob& job, Device& device) {
 template <typename Device>
 Status RunCopy(const CopyJob& job, Device& device) {
   if (job.region.Count() == 0) return {};
-  const int size = SizeOf(job.parent.dtype);
-  if (size == 2) return CopyWords<uint16_t>(job, device);
-  return size == 4 ? CopyWords<uint32_t>(job, device) : CopyWords<uint64_t>(job, device);
+  return VisitWord(job.parent.dtype,
+                   [&](auto word) { return CopyWords<decltype(word)>(job, device); });
 }
 
 // Cover, with packs of 16 bytes of the variable, which is the job's narrowest array.

@@ -5,10 +5,15 @@
 namespace tso {
 namespace {
 
-absl::Status Accumulate(RuleId rule, const Selection& selection, const Tensor& value,
+// Adds `value` to the region of `parent` if `sign` is 1, and subtracts it if -1.
+absl::Status Accumulate(int sign, const Selection& selection, const Tensor& value,
                         const Tensor& parent, Device& device) {
+  if (tensorflow::DataTypeIsInteger(parent.dtype())) {
+    return device.Run(CopyJob{selection.region, selection.indices, ToBuffer(parent),
+                              ToBuffer(value), /*to_parent=*/true, /*skip_bad_ids=*/false, sign});
+  }
   UpdateJob job;
-  job.rule = rule;
+  job.rule = sign > 0 ? RuleId::kAdd : RuleId::kSubtract;
   job.region = selection.region;
   job.indices = selection.indices;
   job.var = ToBuffer(parent);
@@ -50,16 +55,18 @@ class ResourceAssign : public SliceKernel {
     const Tensor& value = context->input(1);
     TF_RETURN_IF_ERROR(mode_ == "set" ? CheckDType("var", var.dtype(), value.dtype())
                                       : CheckCompanion("value", value.dtype(), var.dtype()));
+    if (mode_ != "set" && var.dtype() == tensorflow::DT_BOOL) {
+      return ToAbsl(InvalidArgument("var has dtype bool, so mode must be set, not ", mode_, "."));
+    }
     Selection selection;
-    TF_RETURN_IF_ERROR(Select(context, ToShape(var.shape()), &selection));
+    TF_RETURN_IF_ERROR(Select(context, ToShape(var.shape()), var.dtype(), &selection));
     TF_RETURN_IF_ERROR(CheckShape("value", value, selection.shape, "the region"));
     TF_RETURN_IF_ERROR(device.Unshare(&var));
     if (mode_ == "set") {
       return device.Run(CopyJob{selection.region, selection.indices, ToBuffer(var), ToBuffer(value),
                                 /*to_parent=*/true});
     }
-    return Accumulate(mode_ == "add" ? RuleId::kAdd : RuleId::kSubtract, selection, value, var,
-                      device);
+    return Accumulate(mode_ == "add" ? 1 : -1, selection, value, var, device);
   }
 
  private:
@@ -77,12 +84,12 @@ class TensorScatter : public SliceKernel {
       if (size < 0) return ToAbsl(InvalidArgument("shape = ", shape, " has a negative size."));
     }
     Selection selection;
-    TF_RETURN_IF_ERROR(Select(context, shape, &selection));
+    TF_RETURN_IF_ERROR(Select(context, shape, output_type(0), &selection));
     TF_RETURN_IF_ERROR(CheckShape("value", context->input(0), selection.shape, "the region"));
     Tensor* output;
     TF_RETURN_IF_ERROR(AllocateOutput(context, shape, &output));
     TF_RETURN_IF_ERROR(device.Zero(output));
-    return Accumulate(RuleId::kAdd, selection, context->input(0), *output, device);
+    return Accumulate(1, selection, context->input(0), *output, device);
   }
 };
 
@@ -110,10 +117,13 @@ class CheckIndices : public DeviceKernel {
 };
 
 [[maybe_unused]] const bool kRegistered = [] {
-  RegisterKernels("ResourceSliceRead", "dtype", "var begin end strides", Create<ResourceRead>);
-  RegisterKernels("ResourceSliceAssign", "T", "var begin end strides", Create<ResourceAssign>);
-  RegisterKernels("TensorSliceRead", "T", "begin end strides", Create<TensorRead>);
-  RegisterKernels("TensorSliceScatter", "T", "shape begin end strides", Create<TensorScatter>);
+  RegisterKernels("ResourceSliceRead", "dtype", "var begin end strides", Create<ResourceRead>,
+                  StoredTypes());
+  RegisterKernels("ResourceSliceAssign", "T", "var begin end strides", Create<ResourceAssign>,
+                  StoredTypes());
+  RegisterKernels("TensorSliceRead", "T", "begin end strides", Create<TensorRead>, StoredTypes());
+  RegisterKernels("TensorSliceScatter", "T", "shape begin end strides", Create<TensorScatter>,
+                  NumberTypes());
   RegisterKernels("CheckSliceIndices", "Tindices", "", Create<CheckIndices>,
                   {tensorflow::DT_INT32, tensorflow::DT_INT64});
   return true;

@@ -17,9 +17,8 @@ class RuleKernel : public SliceKernel {
  protected:
   // Checks the slots and the hyperparameters, and fills in all of `job` but its variables.
   absl::Status Describe(OpKernelContext* context, const LockedVariables& variables,
-                        Selection* selection, UpdateJob* job) const {
-    const Shape parent = ToShape(variables[0].shape());
-    TF_RETURN_IF_ERROR(Select(context, parent, selection));
+                        const Shape& parent, Selection* selection, UpdateJob* job) const {
+    TF_RETURN_IF_ERROR(Select(context, parent, variables[0].dtype(), selection));
     job->rule = rule_.id;
     job->region = selection->region;
     job->indices = selection->indices;
@@ -66,7 +65,7 @@ class RuleKernel : public SliceKernel {
                             const Region& region) const {
     const int i = rule_.Variables() - 1;
     const std::string name = variables.Name(i);
-    TF_RETURN_IF_ERROR(rule_.has_gradient
+    TF_RETURN_IF_ERROR(rule_.HasOp()
                            ? CheckCompanion(name, variables[i].dtype(), variables[0].dtype())
                            : CheckDType(name, variables[i].dtype(), tensorflow::DT_DOUBLE));
     if (!region.gathered && parent.empty()) return CheckShape(name, variables[i], {}, "var");
@@ -98,7 +97,8 @@ class Apply : public RuleKernel {
     TF_RETURN_IF_ERROR(variables.Lock(context, rule_.Variables()));
     Selection selection;
     UpdateJob job;
-    TF_RETURN_IF_ERROR(Describe(context, variables, &selection, &job));
+    TF_RETURN_IF_ERROR(
+        Describe(context, variables, ToShape(variables[0].shape()), &selection, &job));
     const Tensor& weight_decay = context->input(num_inputs() - 1);
     TF_RETURN_IF_ERROR(CheckShape("weight_decay", weight_decay, {}, "a scalar"));
     job.arguments.weight_decay = ToBuffer(weight_decay);
@@ -146,7 +146,8 @@ class CatchUp : public RuleKernel {
     }
     Selection selection;
     UpdateJob job;
-    TF_RETURN_IF_ERROR(Describe(context, variables, &selection, &job));
+    TF_RETURN_IF_ERROR(
+        Describe(context, variables, ToShape(variables[0].shape()), &selection, &job));
     job.arguments.history = {ToBuffer(history).As<double>(), ToBuffer(ratios).As<double>(),
                              history.dim_size(0), ratios.NumElements()};
     if (reads) {
@@ -161,6 +162,30 @@ class CatchUp : public RuleKernel {
  private:
   static constexpr int kHistory = 6, kRatios = 7;
   DataType dtype_;
+};
+
+class AverageCatchUp : public RuleKernel {
+ public:
+  explicit AverageCatchUp(OpKernelConstruction* context)
+      : AverageCatchUp(context, InfoOf(RuleId::kAverageCatchUp)) {}
+
+  absl::Status Run(OpKernelContext* context, Device& device) override {
+    LockedVariables variables(rule_.signature.inputs, /*exclusive=*/true);
+    TF_RETURN_IF_ERROR(variables.Lock(context, rule_.Variables()));
+    const int64_t rows = variables[1].NumElements(), count = variables[0].NumElements();
+    if (rows == 0 || count % rows != 0) {
+      return ToAbsl(InvalidArgument("var has ", count, " elements, which do not make the ", rows,
+                                    " rows that row_step has numbers for."));
+    }
+    Selection selection;
+    UpdateJob job;
+    TF_RETURN_IF_ERROR(Describe(context, variables, {rows, count / rows}, &selection, &job));
+    return RunJob(variables, job, device);
+  }
+
+ private:
+  AverageCatchUp(OpKernelConstruction* context, const RuleInfo& rule)
+      : RuleKernel(context, rule, CountWords(rule.signature.inputs)) {}
 };
 
 std::string HostInputs(const RuleInfo& rule) {
@@ -180,6 +205,8 @@ std::string HostInputs(const RuleInfo& rule) {
   for (const char* op : {"ResourceSliceAdamCatchUp", "ResourceSliceReadAdamCatchUp"}) {
     RegisterKernels(op, "dtype", HostInputs(InfoOf(RuleId::kAdamCatchUp)), Create<CatchUp>);
   }
+  RegisterKernels("ResourceSliceAverageCatchUp", "T", HostInputs(InfoOf(RuleId::kAverageCatchUp)),
+                  Create<AverageCatchUp>);
   return true;
 }();
 

@@ -1,13 +1,14 @@
 // What every kernel shares: its attributes, its region, the checks on its inputs, its registration.
 #pragma once
 
-#include <initializer_list>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "tensorflow/core/framework/kernel_def_builder.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tf_sparse_ops/kernels/device.h"
+#include "tf_sparse_ops/ops/dtypes.h"
 #include "tf_sparse_ops/ops/region_attrs.h"
 
 namespace tso {
@@ -17,20 +18,23 @@ using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 
+// A complex tensor counts as its real numbers, two to an element.
 inline Buffer ToBuffer(const Tensor& tensor) {
   switch (tensor.dtype()) {
     case tensorflow::DT_HALF:
       return {tensor.data(), DType::kHalf};
     case tensorflow::DT_BFLOAT16:
       return {tensor.data(), DType::kBfloat16};
-    case tensorflow::DT_DOUBLE:
-      return {tensor.data(), DType::kDouble};
-    case tensorflow::DT_INT32:
-      return {tensor.data(), DType::kInt32};
-    case tensorflow::DT_INT64:
-      return {tensor.data(), DType::kInt64};
-    default:  // Callers have checked the dtype.
+    case tensorflow::DT_FLOAT:
+    case tensorflow::DT_COMPLEX64:
       return {tensor.data(), DType::kFloat};
+    case tensorflow::DT_DOUBLE:
+    case tensorflow::DT_COMPLEX128:
+      return {tensor.data(), DType::kDouble};
+    default:  // Callers have checked that it is an integer or a boolean.
+      const int size = tensorflow::DataTypeSize(tensor.dtype());
+      if (size <= 2) return {tensor.data(), size == 1 ? DType::kInt8 : DType::kInt16};
+      return {tensor.data(), size == 4 ? DType::kInt32 : DType::kInt64};
   }
 }
 
@@ -104,7 +108,8 @@ class SliceKernel : public DeviceKernel {
   }
 
  protected:
-  absl::Status Select(OpKernelContext* context, const Shape& parent, Selection* selection) const {
+  absl::Status Select(OpKernelContext* context, const Shape& parent, DataType dtype,
+                      Selection* selection) const {
     RegionSpec spec = attrs_;
     int input = first_input_;
     for (const auto& [name, bound] : {std::pair{"begin", &spec.begin}, std::pair{"end", &spec.end},
@@ -113,6 +118,7 @@ class SliceKernel : public DeviceKernel {
     }
     spec.indices_shape = ToShape(context->input(input).shape());
     selection->indices = ToBuffer(context->input(input));
+    spec.reals_per_element = tensorflow::DataTypeIsComplex(dtype) ? 2 : 1;
     return ToAbsl(ResolveRegion(parent, spec, &selection->region, &selection->shape));
   }
 
@@ -120,7 +126,7 @@ class SliceKernel : public DeviceKernel {
   absl::Status Output(OpKernelContext* context, Device& device, const Tensor& parent) const {
     Selection selection;
     Tensor* output;
-    TF_RETURN_IF_ERROR(Select(context, ToShape(parent.shape()), &selection));
+    TF_RETURN_IF_ERROR(Select(context, ToShape(parent.shape()), parent.dtype(), &selection));
     TF_RETURN_IF_ERROR(AllocateOutput(context, selection.shape, &output));
     return device.Run(
         CopyJob{selection.region, selection.indices, ToBuffer(parent), ToBuffer(*output)});
@@ -150,9 +156,7 @@ tensorflow::OpKernel* Create(OpKernelConstruction* context) {
 // Registers `op` on each device for each of `dtypes`. `host_inputs` stay in host memory on a GPU.
 inline void RegisterKernels(const std::string& op, const char* type_attr,
                             const std::string& host_inputs, KernelFactory factory,
-                            std::initializer_list<DataType> dtypes = {
-                                tensorflow::DT_HALF, tensorflow::DT_BFLOAT16, tensorflow::DT_FLOAT,
-                                tensorflow::DT_DOUBLE}) {
+                            const std::vector<DataType>& dtypes = FloatTypes()) {
 #ifdef TSO_WITH_CUDA
   const char* const devices[] = {tensorflow::DEVICE_CPU, tensorflow::DEVICE_GPU};
 #else

@@ -8,6 +8,7 @@
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 #include "tf_sparse_ops/core/rule_list.h"
+#include "tf_sparse_ops/ops/dtypes.h"
 #include "tf_sparse_ops/ops/region_attrs.h"
 
 namespace tso {
@@ -17,7 +18,6 @@ using tensorflow::OpDefBuilder;
 using tensorflow::shape_inference::InferenceContext;
 using tensorflow::shape_inference::ShapeHandle;
 
-constexpr char kFloatTypes[] = "{half, bfloat16, float, double}";
 constexpr char kPolicyAttr[] = "bad_indices_policy: {'DEFAULT', 'ERROR', 'IGNORE'} = 'DEFAULT'";
 
 constexpr char kRegionDoc[] = R"doc(
@@ -121,8 +121,8 @@ void RegisterApply(const RuleInfo& rule) {
   }
   AddRegion(op)
       .Input("weight_decay: Thyper")
-      .Attr(absl::StrCat("T: ", kFloatTypes))
-      .Attr(absl::StrCat("Thyper: ", kFloatTypes, " = DT_FLOAT"))
+      .Attr(TypeAttr("T", FloatTypes()))
+      .Attr(TypeAttr("Thyper", FloatTypes()) + " = DT_FLOAT")
       .Attr("slot_layout: {'region', 'parent'} = 'region'")
       .Attr("use_locking: bool = false");
   for (int i = 0; i < rule.flags; ++i) {
@@ -148,14 +148,14 @@ void RegisterReadsAndWrites() {
   OpDefBuilder read("ResourceSliceRead");
   Register(AddRegion(read.Input("var: resource"))
                .Output("output: dtype")
-               .Attr(absl::StrCat("dtype: ", kFloatTypes))
+               .Attr(TypeAttr("dtype", StoredTypes()))
                .SetShapeFn([](auto* c) { return OutputRegion(c, VariableShape(c, 0), 1); })
                .Doc(absl::StrCat("Copies a region of `var`, and reads no more.\n", kRegionDoc)));
 
   OpDefBuilder assign("ResourceSliceAssign");
   Register(
       AddRegion(assign.Input("var: resource").Input("value: T"))
-          .Attr(absl::StrCat("T: ", kFloatTypes))
+          .Attr(TypeAttr("T", StoredTypes()))
           .Attr("mode: {'set', 'add', 'sub'} = 'set'")
           .SetShapeFn([](auto* c) { return MatchRegion(c, VariableShape(c, 0), 2, 1, "value"); })
           .Doc(absl::StrCat("Sets, adds to or subtracts from a region of `var` in place.\n\n"
@@ -165,14 +165,14 @@ void RegisterReadsAndWrites() {
   OpDefBuilder gather("TensorSliceRead");
   Register(AddRegion(gather.Input("input: T"))
                .Output("output: T")
-               .Attr(absl::StrCat("T: ", kFloatTypes))
+               .Attr(TypeAttr("T", StoredTypes()))
                .SetShapeFn([](auto* c) { return OutputRegion(c, c->input(0), 1); })
                .Doc(absl::StrCat("Copies a region of a tensor.\n", kRegionDoc)));
 
   OpDefBuilder scatter("TensorSliceScatter");
   Register(AddRegion(scatter.Input("value: T").Input("shape: int64"))
                .Output("output: T")
-               .Attr(absl::StrCat("T: ", kFloatTypes))
+               .Attr(TypeAttr("T", NumberTypes()))
                .SetShapeFn([](InferenceContext* c) {
                  ShapeHandle shape;
                  TF_RETURN_IF_ERROR(c->MakeShapeFromShapeTensor(1, &shape));
@@ -203,12 +203,12 @@ OpDefBuilder CatchUpOp(const char* name, absl::string_view summary) {
     op.Input(input);
   }
   return AddRegion(op)
-      .Attr(absl::StrCat("dtype: ", kFloatTypes))
+      .Attr(TypeAttr("dtype", FloatTypes()))
       .Doc(absl::StrCat(summary, R"doc(
 
 With `h = history[step - row_step[row]]`, a row becomes
 `h[0] * var - m * sum(h[3:] / (sqrt(v) * ratios + epsilon))`, and `m` and `v` are scaled by `h[1]`
-and `h[2]`. A gap of zero changes nothing, and one past the end of `history` counts as its last.
+and `h[2]`. A gap of zero or less changes nothing. One past the end of `history` counts as its last.
 With an empty `history` there is nothing to catch up, and the slots are not looked at.
 
 row_step: A float64 vector: the step up to which each row of `var` is current.)doc",
@@ -228,12 +228,34 @@ void RegisterCatchUp() {
                .SetShapeFn([](auto* c) { return OutputRegion(c, VariableShape(c, 0), 8); }));
 }
 
+void RegisterAverageCatchUp() {
+  OpDefBuilder op("ResourceSliceAverageCatchUp");
+  for (const char* input : {"var: resource", "row_step: resource", "step: double",
+                            "restart: double", "momentum: double", "weights: T"}) {
+    op.Input(input);
+  }
+  Register(AddRegion(op)
+               .Attr(TypeAttr("T", FloatTypes()))
+               .SetShapeFn(tensorflow::shape_inference::NoOutputs)
+               .Doc(absl::StrCat(R"doc(
+Advances rows of the moving average `var` over steps in which their `weights` stood still.
+
+`var` is taken as a matrix with one row for each number of `row_step`. With
+`kept = momentum^(step - row_step[row])`, a row becomes `kept * var + (1 - kept) * weights`. A row
+that is at `step` or past it stays as it is. Ids must not repeat.
+
+row_step: A float64 vector: the step up to which each row of `var` is current.
+restart: A row that is current up to an earlier step than this keeps nothing.)doc",
+                                 kRegionDoc)));
+}
+
 [[maybe_unused]] const bool kRegistered = [] {
   for (const RuleInfo& rule : kRules) {
     if (rule.HasOp()) RegisterApply(rule);
   }
   RegisterReadsAndWrites();
   RegisterCatchUp();
+  RegisterAverageCatchUp();
   return true;
 }();
 

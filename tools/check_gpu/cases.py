@@ -108,13 +108,14 @@ def make_job(
         tensors[slot] = fill(slot_shape, low, low + 1, companion)
     tensors.update({word: scalar(word) for word in rule.scalars})
     tensors["weight_decay"] = fill((), 0, 0.5, torch.float32)
-    if name == "AdamCatchUp":
+    if rule.row_slot == "row_step":
         tensors["row_step"] = fill(slot_shape[:1], _STEP - _GAPS, _STEP, torch.float64).round()
+    elif rule.row_slot:
+        tensors[rule.row_slot] = fill(slot_shape[:1], 0.5, 1.5, companion)
+    if name == "AdamCatchUp":
         tensors["history"] = fill((_GAPS, 3 + _TERMS), 0.1, 0.9, torch.float64)
         tensors["ratios"] = fill((_TERMS,), 0.5, 1, torch.float64)
         if rng.integers(2):
             tensors["preview"] = fill(shape, -1, 1, own)
-    elif rule.row_slot:
-        tensors[rule.row_slot] = fill(slot_shape[:1], 0.5, 1.5, companion)
     flags = (bool(rng.integers(2)), bool(rng.integers(2)))
     return Job(name, tensors, region.slices, region.axis, like_parent, flags)
