@@ -9,9 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _library, _padding, _rules, _xla
-from tf_sparse_ops._ops import View, bad_input, float64, widen
+from tf_sparse_ops import _ids, _internals, _library, _padding, _rules, _shapes, _xla
+from tf_sparse_ops._ops import FLOAT_TYPES, View, float64, widen
 from tf_sparse_ops._region import GATHERED, Region, reshape
+from tf_sparse_ops._shapes import bad_input
 
 _PREFIX = "ResourceSliceApply"
 
@@ -37,19 +38,12 @@ class Rows:
         values = tf.convert_to_tensor(values)
         if not shape:
             raise bad_input("A scalar variable cannot take an IndexedSlices gradient.")
-        if ids.shape.rank is None:
-            ids = tf.reshape(ids, [-1])
-        elif not values.shape.is_compatible_with(ids.shape.concatenate(shape[1:])):
-            raise bad_input(
-                f"The gradient's values have shape {values.shape}, but its indices of shape "
-                f"{ids.shape} and a variable of shape {tuple(shape)} need "
-                f"{ids.shape.concatenate(shape[1:])}."
-            )
         return Rows.along(0, values, ids, shape)
 
     @staticmethod
     def along(axis: int, values: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]) -> Rows:
-        """Flattens what `tf.gather(..., ids, axis=axis)` gives for an array of `shape`."""
+        """Checks and flattens what `tf.gather(..., ids, axis=axis)` gives for `shape`."""
+        values = _shapes.one_per_id(values, ids, shape[:axis], shape[axis + 1 :])
         ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
         flat = (*shape[:axis], ids.shape[0], *shape[axis + 1 :])
         if not _padding.is_needed(ids):
@@ -110,15 +104,14 @@ class Rule:
         `weight_decay` is a scalar of the hyperparameters' dtype.
         """
         by_rows = self.name == "RowwiseAdagrad"
+        has_kernel = var.dtype in FLOAT_TYPES and not _internals.in_xla()
         if not isinstance(gradient, Rows):
-            if _internals.in_xla() or (by_rows and not _rows_come_first(var.region)):
+            if not has_kernel or (by_rows and not _rows_come_first(var.region)):
                 return self._compose(var, slots, gradient, weight_decay)
             return self._launch(var, slots, gradient, weight_decay, "region")
-        if by_rows and gradient.axis != 0:
-            raise ValueError("RowwiseAdagrad keeps state per row, so ids must index axis 0.")
         part = gradient.within(var)
         is_whole = var.region.is_whole and var.region.shape == var.region.parent_shape
-        if is_whole and not _internals.in_xla():
+        if is_whole and has_kernel:
             return self._launch(part, slots, gradient.values, weight_decay, "parent")
         # The variable and its slots are indexed differently, which is more than an op can say.
         slots = [gradient.within(slot) for slot in slots]
@@ -148,7 +141,7 @@ class Rule:
         flags = op_names(self.name).flags
         arguments = flags | {k: v if k in flags else float64(v) for k, v in self.arguments.items()}
         # Broadcasting would hide a gradient of the wrong shape.
-        grad = tf.ensure_shape(grad, var.region.shape)
+        grad = tf.ensure_shape(grad, var.shape)
         views = [var, *slots]
         weights, *state = [widen(view.read()) for view in views]
         # A look at an eager tensor on a GPU would wait for that GPU.

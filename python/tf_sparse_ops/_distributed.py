@@ -9,7 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops import _internals, _keys
+from tf_sparse_ops._ops import View
 from tf_sparse_ops._region import GATHERED, Region
+from tf_sparse_ops._selection import Selection
 from tf_sparse_ops._slice_variable import SliceVariable, choose, default_name, root_of
 
 
@@ -17,16 +19,21 @@ class MirroredSlice(_internals.MirroredVariable, SliceVariable):
     """A mirrored variable whose copies are slices. What it lacks it takes from the local copy."""
 
     def __init__(
-        self, parent: Any, key: Any = None, *, name: str | None = None, **index_set: Any
+        self,
+        parent: Any,
+        key: Any = None,
+        *,
+        indices: Any = None,
+        axis: int = 0,
+        name: str | None = None,
     ) -> None:
         root = root_of(parent)
         if root.synchronization == tf.VariableSynchronization.ON_READ:
             raise ValueError(f"{root.name} is synchronized on read, so it cannot be trained.")
         name = name or default_name(parent.name)
-        copies = [SliceVariable(copy, key, name=name, **index_set) for copy in root.values]
+        selection = choose(parent, key, indices, axis)
+        copies = [SliceVariable(copy, selection, name=name) for copy in root.values]
         self._parent = parent
-        for copy in copies:
-            copy._mirrored_origin = self._origin
         self._number = copies[0]._number
         policy = _internals.update_policy(root)
         super().__init__(root.distribute_strategy, copies, root.aggregation, policy)
@@ -41,10 +48,29 @@ class MirroredSlice(_internals.MirroredVariable, SliceVariable):
     def __bool__(self) -> bool:
         return True  # As for any mirrored variable. tf.distribute tests its destinations so.
 
+    def _write(self, view: View, value: Any, mode: str, read_value: bool = True) -> Any:
+        """The writes that MirroredVariable leaves to us, such as `scatter_nd_add`."""
+        copies = self.values
+        if _internals.replica_id() is not None or _internals.in_update():
+            if self.aggregation != tf.VariableAggregation.NONE and not _internals.in_update():
+                raise ValueError(
+                    f"{self.name} aggregates writes over replicas, which this one cannot do. Use "
+                    "assign, or write outside Strategy.run."
+                )
+            copies = [self._get_on_device_or_primary()]
+        ops = []
+        for copy in copies:
+            with tf.device(copy.device):
+                own = dataclasses.replace(view, handle=copy._root.handle)
+                ops.append(copy._write(own, value, mode, read_value=False))
+        return copies[0]._lazy_read(tf.group(ops)) if read_value else tf.group(ops)
+
     constraint = SliceVariable.constraint
     trainable = SliceVariable.trainable
     __repr__ = SliceVariable.__repr__
     __deepcopy__ = SliceVariable.__deepcopy__
+    __copy__ = SliceVariable.__copy__
+    __reduce__ = SliceVariable.__reduce__
     # MirroredVariable would save the slice's values as though they were its own.
     _gather_saveables_for_checkpoint = SliceVariable._gather_saveables_for_checkpoint
     _export_to_saved_model_graph = SliceVariable._export_to_saved_model_graph
@@ -69,9 +95,8 @@ class ShardedSlice:
         name: str | None = None,
     ) -> None:
         shards = root_of(parent).variables
-        region, moving = choose(
-            parent, ... if key is None and indices is None else key, indices, axis
-        )
+        selection = choose(parent, key, indices, axis)
+        region, moving = selection.region, selection.moving
         if (
             moving is not None
             or region.is_empty
@@ -94,7 +119,7 @@ class ShardedSlice:
             if len(places):
                 self._places.append(places)
                 self.variables.append(
-                    SliceVariable(shard, part, name=name and f"{name}/part_{number}")
+                    SliceVariable(shard, Selection(part), name=name and f"{name}/part_{number}")
                 )
 
     def _within(self, region: Region, start: int, count: int) -> tuple[Any, Region]:

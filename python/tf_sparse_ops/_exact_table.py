@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from tf_sparse_ops import _gradients, _ids, _internals, _library, _padding, _rep
 from tf_sparse_ops._apply import Rows, write_all
 from tf_sparse_ops._history_basis import basis
 from tf_sparse_ops._ops import View, arithmetic_type, widen
-from tf_sparse_ops._protocols import DeferredVariable
+from tf_sparse_ops._pending import Work
 from tf_sparse_ops._region import Region
 
 Settings = tuple[float, float, float]  # beta1, beta2, epsilon
@@ -36,14 +37,19 @@ class ExactTable:
 
     Only `m` and `v` are saved, as the optimizer's slots. Saving first brings every row up to date,
     after which the rest says nothing.
+
+    A reader on another thread may catch rows up at any moment. That is safe because the step and
+    its history are one variable, `_clock`, which advances after all else that a step writes, and
+    because a catch-up never takes a row back. The clock's last line is `step, epsilon, 0, *ratios`.
     """
 
     def __init__(self, table: keras.Variable) -> None:
         self._table = table
-        self._owner: Any = lambda: None
+        self._owner: Callable[[], Any] = lambda: None
+        self._on_owners_death: weakref.finalize[Any, Any] | None = None
         self._owner_count = 1
         self._settings: Settings | None = None
-        self._slots: tuple[keras.Variable, ...] = ()
+        self._slots: list[weakref.ref[keras.Variable]] = []
         self._whole_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         # The names of the rows looked up under XLA, which a catch-up has to follow.
         self._lookups: weakref.WeakKeyDictionary[tf.Graph, list[str]] = weakref.WeakKeyDictionary()
@@ -54,23 +60,25 @@ class ExactTable:
 
         with _replicas.beside(table):
             self._m, self._v = (stub(np.zeros([1, width]), [None, width], dtype) for _ in range(2))
-            self._row_step, self._ratios = stub([0.0], [None]), stub([1.0], [None])
-            self._step, self._epsilon = stub(0.0, []), stub(1.0, [])
-            self._all_current_at = stub(0.0, [])
+            self._row_step, self._all_current_at = stub([0.0], [None]), stub(0.0, [])
             self._owners = stub([0.0], [None])  # Its length counts the optimizers that came.
-            # It is emptied afterwards, as broadcasting an empty value to other workers crashes.
-            self._history = stub(np.zeros([1, 4]), [None, None])
-            _assign(self._history, np.zeros([0, 4]))
-        DeferredVariable.adopt(table, self.catch_up, self.catch_up_region)
+            self._clock = stub([[0.0, 1.0, 0.0, 1.0]], [None, None])
+        self._work = Work(self.catch_up)
+        for variable in (table, self._m, self._v):
+            self._work.attach(variable)
         table.exact_table = self
 
-    def check_can_attach(self) -> None:
-        """Raises unless exact mode can work on this table."""
+    def check_constraint(self) -> None:
+        """Raises if the table has a constraint."""
         if self._table.constraint is not None:
             raise ValueError(
                 f"{self._table.path} has a constraint, which dense Adam applies to every row on "
                 'every step. Remove it, or use sparse_mode="lazy".'
             )
+
+    def check_can_attach(self) -> None:
+        """Raises unless exact mode can work on this table."""
+        self.check_constraint()
         if any(graph in self._whole_readers for graph in _internals.enclosing_graphs()):
             raise ValueError(
                 f"This function reads {self._table.path} other than through its layer, as a tied "
@@ -87,24 +95,40 @@ class ExactTable:
         history = np.zeros([len(self._weights) + 1, self._weights.shape[1]])
         history[0, :3] = 1
         with _internals.creation_scope():
-            self.catch_up()
-            for i, (slot, shared) in enumerate([(m, self._m), (v, self._v)]):
-                spare, previous = _internals.stored(slot), _replicas.read(shared)
-                _assign(shared, _replicas.read(spare))
+            step = self._detach()
+            for slot, shared in [(m, self._m), (v, self._v)]:
+                _assign(shared, _replicas.read(slot))
                 _internals.replace_stored(slot, shared)
-                DeferredVariable.adopt(slot, self.catch_up)
-                if self._slots:  # The optimizer before this one keeps its moments.
-                    _assign(spare, previous)
-                    _internals.replace_stored(self._slots[i], spare)
-            _assign(self._row_step, tf.zeros([rows], tf.float64))
-            _assign(self._step, 0.0)
-            _assign(self._all_current_at, 0.0)
-            self._owner_count += 1
-            _assign(self._owners, np.zeros(self._owner_count))
-            _assign(self._epsilon, settings[2])
-            _assign(self._ratios, fitted.ratios)
-            _assign(self._history, history)
-        self._owner, self._settings, self._slots = weakref.ref(owner), settings, (m, v)
+                self._work.attach(slot)
+            self._slots = [weakref.ref(m), weakref.ref(v)]
+            _assign(self._row_step, tf.fill([rows], step))
+            last = tf.concat([[step], [settings[2], 0.0, *fitted.ratios]], 0)
+            self._owner, self._settings = weakref.ref(owner), settings
+            _assign(self._clock, tf.concat([history, [last]], 0))
+        self._on_owners_death = weakref.finalize(owner, _release, weakref.ref(self))
+        self._on_owners_death.atexit = False
+
+    def _detach(self) -> tf.Tensor:
+        """Finishes what the last optimizer deferred, frees its state, and returns the step."""
+        if self._on_owners_death is not None:
+            self._on_owners_death.detach()
+        self.catch_up()
+        step = self._state(0)["step"]
+        _assign(self._clock, tf.concat([[step], [1.0, 0.0, 1.0]], 0)[None])
+        self._owner, self._settings = lambda: None, None
+        self._owner_count += 1
+        _assign(self._owners, np.zeros(self._owner_count))
+        for reference, shared in zip(self._slots, (self._m, self._v), strict=False):
+            if (slot := reference()) is not None:  # Whoever holds a slot keeps its values.
+                with _replicas.beside(self._table):
+                    _internals.replace_stored(
+                        slot, tf.Variable(_replicas.read(shared), trainable=False)
+                    )
+        self._slots = []
+        for shared in (self._m, self._v):
+            _assign(shared, tf.zeros([1, shared.shape[1]], shared.dtype))
+        _assign(self._row_step, [0.0])
+        return step
 
     def check_owner(self, optimizer: Any, settings: Settings) -> list[Any]:
         """Raises unless `optimizer` is the one that was attached last, and is unchanged.
@@ -123,6 +147,7 @@ class ExactTable:
             )
         if tf.executing_eagerly():
             return []
+        _internals.keep_with_graph(optimizer)  # Its state is freed when it dies.
         owners = _replicas.read(self._owners)
         if _internals.in_xla():  # It drops assertions, but compiles anew for another shape.
             name = "another_exact_optimizer_has_been_built_for_this_table"
@@ -133,7 +158,7 @@ class ExactTable:
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """The rows at a vector of `ids` as they are now. Nothing is written."""
-        replica = _internals.replica_id() or 0
+        replica, _alive = _internals.replica_id() or 0, self._owner()
         _internals.variable_accessed(_replicas.local(self._table))
         views = self._views(replica, ids)
         table = views[0]
@@ -150,48 +175,33 @@ class ExactTable:
         self._lookups.setdefault(rows.graph, []).append(rows.name)
         return _padding.trim(rows, table.region)
 
-    def catch_up(self) -> None:
-        """Brings every row up to date."""
-        if self._settings is None:
+    def catch_up(self, region: Region | None = None) -> None:
+        """Brings up to date the rows that `region` touches, or every row."""
+        _alive = self._owner()  # Its death would free the state that is being used.
+        if self._settings is None and region is None:
             self._whole_readers.update(_internals.enclosing_graphs())
-
-        def advance(replica: int) -> None:
-            # The graph may run after an optimizer is attached. Under XLA only ids fit the stubs.
-            by_ids = self._settings is None and _internals.in_xla()
-            ids = tf.range(self._table.shape[0], dtype=tf.int64) if by_ids else None
-            state = self._state(replica)
-            _advance(self._views(replica, ids), state)
-            _replicas.local(self._all_current_at, replica).assign(state["step"])
-
-        self._if_behind(advance)
-
-    def catch_up_region(self, region: Region) -> None:
-        """Brings up to date the rows that `region` touches, for a slice or another optimizer."""
-
-        def advance(replica: int) -> None:
-            if 0 in region.index_axes:
-                ids = tf.reshape(region.indices, [-1, len(region.index_axes)])[:, 0]
-            else:
-                ids = _ids.as_vector(region.ranges[0])
-            _advance(self._views(replica, ids, padded=True), self._state(replica))
-
-        if not region.is_empty:
-            self._if_behind(advance)
-
-    def _if_behind(self, advance: Callable[[int], None]) -> None:
-        if self._settings is None and tf.executing_eagerly():
+        if (self._settings is None and tf.executing_eagerly()) or (region and region.is_empty):
             return
         waits = self._waits()
 
+        def advance(replica: int) -> None:
+            state = self._state(replica)
+            if region is not None:
+                _advance(self._views(replica, _ids.rows_of(region), padded=True), state)
+                return
+            # The graph may run with only stubs, or after them. Under XLA only ids fit the stubs.
+            ids = tf.range(self._table.shape[0], dtype=tf.int64) if _internals.in_xla() else None
+            with tf.control_dependencies([_advance(self._views(replica, ids), state)]):
+                _replicas.local(self._all_current_at, replica).assign(state["step"])
+
         def check(replica: int) -> None:
-            step = _replicas.read(self._step, replica)
-            behind = _replicas.read(self._all_current_at, replica) < step
+            behind = _replicas.read(self._all_current_at, replica) < self._state(replica)["step"]
             behind = functools.reduce(tf.logical_or, waits, behind)
             _xla.run_if(behind, functools.partial(advance, replica))
 
         for replica in _replicas.each(self._table):
             # While there are only stubs, XLA drops the branch, and a GPU is not waited for.
-            attached = tf.size(_replicas.read(self._history, replica)) > 0
+            attached = tf.shape(_replicas.read(self._clock, replica))[0] > 1
             tf.cond(attached, functools.partial(check, replica), lambda: None)
 
     def _waits(self) -> list[tf.Tensor]:
@@ -218,19 +228,21 @@ class ExactTable:
         """Records a step that multiplied weights by `kept` and then moved them by `step_size`."""
         assert self._settings is not None
         gaps, terms = len(self._weights), self._weights.shape[1] - 3
-        history = tf.reshape(_replicas.read(self._history), [gaps + 1, 3 + terms])
-        is_weight = np.array([1.0, 0, 0] + [1] * terms)
-        factors = kept * is_weight + np.array([0, *self._settings[:2]] + [0] * terms)
-        older = history[:-1] * factors + step_size * self._weights
-        _replicas.local(self._history).assign(tf.concat([history[:1], older], 0))
-        step = _replicas.read(self._step) + 1
-        _replicas.local(self._step).assign(step)
+        rows, replica = self._table.shape[0], _internals.replica_id() or 0
+        clock = tf.reshape(_replicas.read(self._clock), [gaps + 2, 3 + terms])
+        state = _unpack(clock)
 
         # No row may fall further behind than the history reaches, so each step sweeps a few.
-        rows, replica = self._table.shape[0], _internals.replica_id() or 0
         count = -(-rows // gaps)
-        ids = (tf.cast(step, tf.int64) * count + tf.range(count, dtype=tf.int64)) % rows
-        _advance(self._views(replica, ids), self._state(replica))
+        ids = (tf.cast(state["step"], tf.int64) * count + tf.range(count, dtype=tf.int64)) % rows
+        swept = _advance(self._views(replica, ids), state)
+
+        is_weight = np.array([1.0, 0, 0] + [1] * terms)
+        factors = kept * is_weight + np.array([0, *self._settings[:2]] + [0] * terms)
+        older = clock[:-2] * factors + step_size * self._weights
+        last = clock[-1:] + np.eye(1, 3 + terms)
+        with tf.control_dependencies([swept]):
+            _replicas.local(self._clock).assign(tf.concat([clock[:1], older, last], 0))
 
     def _views(
         self, replica: int, ids: tf.Tensor | None = None, padded: bool = False
@@ -241,8 +253,24 @@ class ExactTable:
         return views if ids is None else [view.take(ids, padded=padded) for view in views]
 
     def _state(self, replica: int) -> State:
-        names = ("step", "epsilon", "history", "ratios")
-        return {name: _replicas.read(getattr(self, f"_{name}"), replica) for name in names}
+        return _unpack(_replicas.read(self._clock, replica))
+
+
+def _unpack(clock: tf.Tensor) -> State:
+    last = clock[-1]
+    return {"step": last[0], "epsilon": last[1], "history": clock[:-1], "ratios": last[3:]}
+
+
+def _release(reference: weakref.ref[ExactTable]) -> None:
+    """Frees the state of a dead optimizer.
+
+    The garbage collector may call this in the midst of tracing or of `Strategy.run`. A new thread
+    is in neither.
+    """
+    if (table := reference()) is not None:
+        thread = threading.Thread(target=table._detach)
+        thread.start()
+        thread.join()
 
 
 def _op_inputs(views: list[View], state: State) -> dict[str, Any]:
@@ -252,12 +280,11 @@ def _op_inputs(views: list[View], state: State) -> dict[str, Any]:
     return {**inputs, **state, "dtype": views[0].dtype, **views[0].region.attrs}
 
 
-def _advance(views: list[View], state: State) -> None:
+def _advance(views: list[View], state: State) -> Any:
     if not _internals.in_xla():
-        _library.load().resource_slice_adam_catch_up(**_op_inputs(views, state))
-        return
+        return tf.group(_library.load().resource_slice_adam_catch_up(**_op_inputs(views, state)))
     values = _caught_up(views[0].read(), views, state)
-    write_all(views, [*values, tf.fill(tf.shape(values[0])[:1], state["step"])])
+    return write_all(views, [*values, tf.maximum(views[3].read(), state["step"])])
 
 
 def _caught_up(rows: tf.Tensor, views: list[View], state: State) -> Any:
@@ -265,7 +292,7 @@ def _caught_up(rows: tf.Tensor, views: list[View], state: State) -> Any:
     m, v, row_step = (view.read() for view in views[1:])
     unchanged = tf.cast(tf.range(tf.shape(state["history"])[1]) < 3, tf.float64)[None]
     history = tf.concat([unchanged, state["history"][1:]], 0)
-    lines = tf.gather(history, tf.cast(state["step"] - row_step, tf.int64))
+    lines = tf.gather(history, tf.cast(tf.nn.relu(state["step"] - row_step), tf.int64))
     return _rules.adam_catch_up(widen(rows), m, v, lines, state["ratios"], state["epsilon"])
 
 

@@ -1,24 +1,32 @@
 """The gradient of a read, and how a slice's gradient is cut out of its parent's.
 
 The gradient that flows to a variable has the variable's shape. To keep that from costing what the
-parent costs, it carries a `Piece` that says which region it came from. Cutting uses the pieces, and
-the full-sized tensor is then pruned from the graph or, in eager mode, never computed.
+parent costs, it carries a note of the `Piece`s whose sum it is. Cutting uses the pieces, and the
+full-sized tensor is then pruned from the graph or, in eager mode, never computed.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Union
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _library, _linear, _padding, _xla
+from tf_sparse_ops import _ids, _internals, _library, _linear, _padding, _transfer, _xla
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._ops import View, widen
-from tf_sparse_ops._region import GATHERED, Region, as_shape, ranges_from_bounds, reshape, sizes_of
+from tf_sparse_ops._overlaps import RegionIndex
+from tf_sparse_ops._region import (
+    GATHERED,
+    Region,
+    as_shape,
+    ranges_from_bounds,
+    region_attrs,
+    reshape,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +35,49 @@ class Piece:
 
     region: Region
     values: tf.Tensor
+
+
+class Terms:
+    """A parent's gradient as a sum of pieces, tensors and `tf.IndexedSlices`."""
+
+    def __init__(self, terms: Sequence[Any]) -> None:
+        self.all = list(terms)
+        self._others = [term for term in terms if not isinstance(term, Piece)]
+        by_hull: dict[Region, list[Piece]] = {}
+        for term in terms:
+            if isinstance(term, Piece) and not term.region.is_empty:
+                by_hull.setdefault(term.region.hull, []).append(term)
+        self._hulls, self._pieces = list(by_hull), list(by_hull.values())
+
+    @functools.cached_property
+    def _index(self) -> RegionIndex:
+        return RegionIndex(self._hulls)
+
+    def meeting(self, region: Region) -> list[Any]:
+        """The terms that may hold something in `region`."""
+        if region.is_empty:
+            return []
+        alone = self._hulls in ([], [region.hull])
+        found = range(len(self._hulls)) if alone else self._index.meeting(region.hull)
+        return [*(piece for i in found for piece in self._pieces[i]), *self._others]
+
+
+def _note(gradient: Any, terms: Sequence[Any]) -> Any:
+    """Records that `gradient` is the sum of `terms`, and returns it.
+
+    Tensors never change, but the fields of a `tf.IndexedSlices` can be replaced. So its note is
+    kept on its indices, which must be its own, and holds only beside the same values.
+    """
+    if isinstance(gradient, tf.IndexedSlices):
+        gradient.indices._tso_note = (gradient.values, Terms(terms))
+    else:
+        gradient._tso_note = (None, Terms(terms))
+    return gradient
+
+
+def _noted(tensor: Any, values: tf.Tensor | None = None) -> Terms | None:
+    beside, terms = getattr(tensor, "_tso_note", (None, None))
+    return terms if beside is values else None
 
 
 def gather(tensor: tf.Tensor, region: Region) -> tf.Tensor:
@@ -72,22 +123,46 @@ def _dense_shape(region: Region) -> tf.Tensor:
     )
 
 
+def _sum_eagerly(pieces: Sequence[Piece]) -> tf.Tensor:
+    """The sum of `pieces`, added in place into one array."""
+    first = _densify(pieces[0])
+    if len(pieces) == 1:
+        return first
+    total = _internals.scratch_variable(first)
+    del first
+    for piece in pieces[1:]:
+        View(total.handle, total.dtype, piece.region).write(piece.values, "add")
+    return total.read_value()
+
+
 class _Deferred(tf.IndexedSlices):
     """An eager gradient with every row, which is computed only if someone looks at it."""
 
-    def __init__(self, piece: Piece) -> None:
-        self.piece = piece
-        self._dense_shape = _dense_shape(piece.region)
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._terms = Terms(pieces)
+        self._dense_shape = _dense_shape(pieces[0].region)
 
     @functools.cached_property
     def _values(self) -> tf.Tensor:
         with tf.init_scope():
-            return _densify(self.piece)
+            return _sum_eagerly(self._terms.all)
 
     @functools.cached_property
     def _indices(self) -> tf.Tensor:
         with tf.init_scope():
             return tf.range(self._dense_shape[0])
+
+    @property
+    def terms(self) -> Terms | None:
+        """Its terms, as long as nobody can have changed it."""
+        return None if {"_values", "_indices"} & vars(self).keys() else self._terms
+
+
+def _stays_sparse(region: Region) -> bool:
+    """Whether the gradient of a read of `region` is a list of the parent's rows."""
+    padding = region.padding
+    one_row_per_id = padding is None or padding.shape == (None, *region.parent_shape[1:])
+    return region.is_rows and not region.is_whole and not region.padded and one_row_per_id
 
 
 def _spread(piece: Piece) -> Any:
@@ -95,171 +170,160 @@ def _spread(piece: Piece) -> Any:
     region = piece.region
     if region.is_whole:
         return reshape(piece.values, region.parent_shape)
-    padding = region.padding
-    one_row_per_id = padding is None or padding.shape == (None, *region.parent_shape[1:])
-    if region.is_rows and not region.padded and one_row_per_id:
-        values, ids = region.to_box(piece.values), _ids.as_vector(region.coordinates(0))
-        if padding is not None:
-            values, ids = padding.trim(values), ids[: padding.count]
-        elif tf.is_symbolic_tensor(ids):  # A backward function cannot return a forward tensor.
-            ids = tf.identity(ids)
-        gradient = tf.IndexedSlices(values, ids, _dense_shape(region))
-    elif tf.executing_eagerly() and region.parent_shape and not _internals.could_possibly_record():
-        return _Deferred(piece)  # Under an outer tape, the work must happen while that records.
-    else:
-        gradient = _densify(piece)
-    gradient.piece = piece
-    return gradient
+    if not _stays_sparse(region):
+        return _note(_densify(piece), [piece])
+    values, ids = region.to_box(piece.values), _ids.as_vector(region.coordinates(0))
+    if region.padding is not None:
+        values, ids = region.padding.trim(values), ids[: region.padding.count]
+    # The note needs ids of its own, and a backward function cannot return a forward tensor.
+    return _note(tf.IndexedSlices(values, tf.identity(ids), _dense_shape(region)), [piece])
 
 
-def read(view: View, token: tf.Tensor | None = None) -> tf.Tensor:
-    """The values of `view`, with a gradient for its variable.
+class _Unsummed(tf.IndexedSlices):
+    """A piece on its way through an eager tape. It never leaves the tape."""
 
-    An eager tape adds up the gradients of several reads, which would make them full-sized. So reads
-    that share a `token` are recorded as copies of it, and the token alone as a read of the region.
+    def __init__(self, piece: Piece, mark: tf.Tensor) -> None:
+        super().__init__(piece.values, None)
+        self.piece, self.mark = piece, mark
+
+
+def _eager_gradients(piece: Piece) -> list[Any]:
+    """The gradient of a read for the two times that the read names its variable as an input.
+
+    An eager tape would join the gradients of several reads at the parent's size, and with repeated
+    ids. But if one of them is a tensor, it hands them all to `tf.add_n`, and that to `_sum`.
     """
+    if not tf.executing_eagerly() or _internals.could_possibly_record():
+        return [_spread(piece), None]  # Under an outer tape, the work must happen while it records.
+    mark = tf.constant(0.0)
+    return [mark, _Unsummed(piece, mark)]
+
+
+@tf.experimental.dispatch_for_api(
+    tf.add_n,
+    {"inputs": list[Union[_Unsummed, tf.Tensor, _internals.AnyIndexedSlices]]},  # noqa: UP007
+)
+def _sum(inputs: Any, name: Any = None) -> Any:
+    """The gradient that an eager tape gives for a variable whose slices were read."""
+    unsummed = [term for term in inputs if isinstance(term, _Unsummed)]
+    ours = {id(x) for term in unsummed for x in (term, term.mark)}
+    pieces, others = [term.piece for term in unsummed], [x for x in inputs if id(x) not in ours]
+    if not all(_stays_sparse(piece.region) for piece in pieces):
+        if not others:
+            return _Deferred(pieces)
+    elif not others and len(pieces) == 1:
+        return _spread(pieces[0])
+    elif all(isinstance(other, tf.IndexedSlices) for other in others):
+        rows = [_spread(piece) for piece in pieces] + list(map(_internals.flatten_rows, others))
+        values = tf.concat([part.values for part in rows], 0)
+        ids = tf.concat([tf.cast(part.indices, tf.int64) for part in rows], 0)
+        return _note(tf.IndexedSlices(values, ids, rows[0].dense_shape), pieces + others)
+    return tf.add_n([_sum_eagerly(pieces), *map(tf.convert_to_tensor, others)])
+
+
+def read(view: View) -> tf.Tensor:
+    """The values of `view`, with a gradient for its variable."""
     if _internals.in_xla():
         return gather(view.read_parent(), view.region)
-    return as_read(view, view.read, token)
+    return as_read(view, view.read)
 
 
-def as_read(view: View, compute: Any, token: tf.Tensor | None = None) -> tf.Tensor:
+def as_read(view: View, compute: Callable[[], tf.Tensor]) -> tf.Tensor:
     """`compute()`, recorded as a read of `view`, since forward mode cannot trace our ops."""
-    if not _internals.could_possibly_record():
-        return compute()
+    region = view.region
     with _internals.stop_recording():
         values = compute()
-    if token is None or not tf.executing_eagerly():
-        _linear.record(values, view.handle, *_read_derivatives(view.region))
+    if not tf.executing_eagerly():
+        values._tso_region = region  # For `tf.gradients`, which asks the op.
+    if not _internals.could_possibly_record():
         return values
-    _linear.record(token, view.handle, *_read_derivatives(view.region))
-    # The default argument keeps the token alive: a tape forgets a tensor that is deleted.
-    _internals.record_operation(
-        "SliceCopy", [values], [token], lambda grad, _=token: [grad], lambda tangent: [tangent]
-    )
+    if region.is_whole or not region.parent_shape or not tf.executing_eagerly():
+        _linear.record(values, view.handle, *_read_derivatives(region))
+    else:
+        _internals.record_operation(
+            "SliceRead",
+            [values],
+            [view.handle] * 2,
+            lambda grad: _eager_gradients(Piece(region, tf.convert_to_tensor(grad))),
+            lambda tangent, _: [gather(tangent, region)],
+        )
     return values
 
 
-def _pieces(gradient: Any, shape: tuple[int, ...]) -> list[Any]:
-    """Pieces and tensors whose sum is `gradient`."""
-    if isinstance(getattr(gradient, "piece", None), Piece):
-        return [gradient.piece]
+def spread(values: tf.Tensor, region: Region) -> tf.Tensor:
+    """An array of the parent's shape that is zero but for a user's `values` at `region`."""
+    values, region = _padding.pad(values, region)
+    return _densify(Piece(region, values))
+
+
+def is_dense(gradient: Any) -> bool:
+    """Whether `gradient` is a tensor, or an eager stand-in for one."""
+    if isinstance(gradient, _Deferred):
+        return gradient.terms is not None
+    return not isinstance(gradient, tf.IndexedSlices)
+
+
+def terms_of(gradient: Any) -> Terms:
+    """`gradient` as a sum, as far as notes and the ops that made it tell."""
+    if isinstance(gradient, _Deferred) and gradient.terms is not None:
+        return gradient.terms
     if isinstance(gradient, tf.IndexedSlices):
-        rows = Rows.of(gradient, shape)
-        return [Piece(_ids.take(Region.whole(shape), rows.ids, padded=rows.padded), rows.values)]
+        return _noted(gradient.indices, gradient.values) or _joined_rows(gradient)
+    if (terms := _noted(gradient)) is not None:
+        return terms
     op = gradient.op if tf.is_symbolic_tensor(gradient) else None
-    if op is not None and op.type in ("AddN", "Identity"):
-        return [part for term in op.inputs for part in _pieces(term, shape)]
-    if op is not None and op.type == "UnsortedSegmentSum" and op.inputs[1].shape.rank == 1:
-        return _pieces(tf.IndexedSlices(op.inputs[0], op.inputs[1]), shape)
-    return [gradient]
+    if op is None or op.control_inputs:  # Such as an assertion, which must not be passed by.
+        return Terms([gradient])
+    if op.type in ("AddN", "Identity"):
+        return _noted(_note(gradient, [x for term in op.inputs for x in terms_of(term).all]))
+    if op.type == "UnsortedSegmentSum" and op.inputs[1].shape.rank == 1:
+        return terms_of(tf.IndexedSlices(op.inputs[0], op.inputs[1]))
+    return Terms([gradient])
 
 
-def _offsets(region: Region) -> tf.Tensor:
-    """The flat offset in the parent of each element, or a negative number for a bad id."""
-    pitches = [math.prod(region.parent_shape[axis + 1 :]) for axis in range(len(region.ranges))]
-    terms = [_ids.as_vector(region.ranges[axis]) * pitches[axis] for axis in region.strided_axes]
-    if region.indices is not None:
-        points = tf.reshape(tf.cast(region.indices, tf.int64), [-1, len(region.index_axes)])
-        starts = tf.reduce_sum(points * [pitches[axis] for axis in region.index_axes], axis=1)
-        terms.insert(region.position, tf.where(region.keys() < 0, -(2**62), starts))
-    offsets = sum(_ids.along(term, i, len(terms)) for i, term in enumerate(terms))
-    return tf.reshape(tf.cast(offsets, tf.int64), [-1])
-
-
-def _disjoint(first: Any, second: Any) -> bool:
-    """Whether two lists of coordinates are known to share none."""
-    if tf.is_tensor(first) or tf.is_tensor(second):
-        return False
-    ends = [(x[0], x[-1]) if isinstance(x, range) else (x.min(), x.max()) for x in (first, second)]
-    return bool(max(ends[0]) < min(ends[1]) or max(ends[1]) < min(ends[0]))
-
-
-def _transfer(piece: Piece, target: Region) -> tf.Tensor | None:
-    """What `piece` holds in `target`, or None if that is known to be nothing."""
-    source = piece.region
-    if source.is_empty or target.is_empty:
-        return None
-    if source.same_as(target) and not target.may_repeat:
-        return reshape(piece.values, target.shape)
-    if not (source.is_box and target.is_box):
-        offsets = _offsets(target)
-        places = _ids.locate(offsets, _offsets(source))
-        flat = _ids.segment_sum(tf.reshape(piece.values, [-1]), places, sizes_of(offsets)[0], 0)
-        return reshape(flat, target.shape)
-
-    moves = []
-    for axis in range(len(target.ranges)):
-        have, want = source.coordinates(axis), target.coordinates(axis)
-        if _disjoint(have, want):
-            return None
-        if not (isinstance(have, range) and isinstance(want, range) and have == want):
-            sizes = [len(x) if isinstance(x, range) else x.shape[0] for x in (have, want)]
-            moves.append((1 if None in sizes else sizes[1] / sizes[0], axis, have, want))
-    values = source.to_box(piece.values)
-    # Axes that shrink go first, so that nothing in between outgrows both regions.
-    for _, axis, have, want in sorted(moves, key=lambda move: move[:2]):
-        count = len(want) if isinstance(want, range) else sizes_of(tf.convert_to_tensor(want))[0]
-        values = _ids.segment_sum(values, _ids.locate(want, _ids.as_vector(have)), count, axis)
-    return target.from_box(values)
-
-
-def overlap(first: Region, second: Region) -> bool:
-    """Whether two static regions share an element. This must run eagerly."""
-    if first.is_empty or second.is_empty:
-        return False
-    lists = (
-        [(_offsets(first), _offsets(second))]
-        if not (first.is_box and second.is_box)
-        else [
-            (first.coordinates(axis), second.coordinates(axis)) for axis in range(len(first.ranges))
+def _joined_rows(gradient: tf.IndexedSlices) -> Terms:
+    """Undoes the concatenation by which TensorFlow sums sparse gradients, if some are ours."""
+    ops = [x.op for x in (gradient.values, gradient.indices) if tf.is_symbolic_tensor(x)]
+    joined = [op for op in ops if op.type == "ConcatV2" and tf.get_static_value(op.inputs[-1]) == 0]
+    if len(joined) == 2 and len(ops[0].inputs) == len(ops[1].inputs):
+        pairs = [
+            (values, ids.op.inputs[0] if ids.op.type == "Cast" and ids.dtype == tf.int64 else ids)
+            for values, ids in zip(ops[0].inputs[:-1], ops[1].inputs[:-1], strict=True)
         ]
-    )
-    if any(_disjoint(*pair) for pair in lists):
-        return False
-    return all(tf.reduce_any(_ids.locate(a, _ids.as_vector(b)) >= 0) for a, b in lists)
-
-
-def _first_copies(values: tf.Tensor, region: Region) -> tf.Tensor:
-    """Zeroes all but the first copy of a repeated id, so that the copies sum to the gradient."""
-    if not region.may_repeat or region.is_empty:
-        return values
-    flat = reshape(values, region.op_shape())
-    keep = _ids.along(_ids.is_first(region.keys()), region.position, flat.shape.rank)
-    return reshape(tf.where(keep, flat, tf.zeros((), flat.dtype)), region.shape)
+        if any(_noted(ids, values) for values, ids in pairs):
+            terms = [x for pair in pairs for x in terms_of(tf.IndexedSlices(*pair)).all]
+            return _noted(_note(gradient, terms).indices, gradient.values)
+    return Terms([gradient])
 
 
 def cut(gradient: Any, region: Region) -> tf.Tensor:
     """The part of a parent's gradient, dense or sparse, that lies in `region`."""
-    parts = _pieces(gradient, region.parent_shape)
-    terms = [
-        _transfer(part, region)
-        if isinstance(part, Piece)
-        else _first_copies(gather(part, region), region)
-        for part in parts
-    ]
-    terms = [term for term in terms if term is not None]
-    if not terms:
-        dtype = (parts[0].values if isinstance(parts[0], Piece) else parts[0]).dtype
-        terms = [reshape(tf.zeros(as_shape(region.op_shape()), dtype), region.shape)]
-    return _padding.trim(terms[0] if len(terms) == 1 else tf.add_n(terms), region)
 
+    def part_of(term: Any) -> tf.Tensor:
+        if isinstance(term, tf.IndexedSlices):
+            rows, whole = Rows.of(term, region.parent_shape), Region.whole(region.parent_shape)
+            term = Piece(_ids.take(whole, rows.ids, padded=rows.padded), rows.values)
+        if not isinstance(term, Piece):
+            return _transfer.first_copies(gather(term, region), region)
+        if term.region.is_empty:
+            return zeros()
+        return _transfer.transfer(term.values, term.region, region)
 
-def _region_attrs(op: tf.Operation) -> dict[str, Any]:
-    def attr(name: str) -> Any:  # An eager op holds None for an attribute left at its default.
-        value = op.get_attr(name)
-        return value.decode() if isinstance(value, bytes) else value
+    def zeros() -> tf.Tensor:
+        first = terms.all[0]
+        dtype = (first.values if isinstance(first, Piece) else first).dtype
+        return reshape(tf.zeros(as_shape(region.op_shape()), dtype), region.shape)
 
-    names = ("index_axes", "index_position", "region_shape", "bad_indices_policy")
-    attrs = {name: attr(name) for name in names}
-    return attrs | {"region_shape": tf.TensorShape(attrs["region_shape"])}
+    terms = terms_of(gradient)
+    parts = [part_of(term) for term in terms.meeting(region)] or [zeros()]
+    return _padding.trim(parts[0] if len(parts) == 1 else tf.add_n(parts), region)
 
 
 def _region_of(op: tf.Operation, parent: tf.TensorShape, grad: tf.Tensor) -> Region | None:
     """The region that `op` read, or None if a Region cannot describe it."""
     *bounds, indices = op.inputs[-4:]
     bounds = [tf.get_static_value(bound) for bound in bounds]
-    attrs = _region_attrs(op)
+    attrs = region_attrs(op)
     axes = tuple(attrs["index_axes"])
     if not parent.is_fully_defined() or grad.shape.rank is None or any(b is None for b in bounds):
         return None
@@ -288,12 +352,14 @@ def _region_of(op: tf.Operation, parent: tf.TensorShape, grad: tf.Tensor) -> Reg
 
 
 def _scatter_like(op: tf.Operation, grad: Any, shape: tf.Tensor) -> tf.Tensor:
-    return _library.load().tensor_slice_scatter(grad, shape, *op.inputs[-4:], **_region_attrs(op))
+    return _library.load().tensor_slice_scatter(grad, shape, *op.inputs[-4:], **region_attrs(op))
 
 
 def _resource_read_gradient(op: tf.Operation, grad: Any) -> list[Any]:
     handle, grad = op.inputs[0], tf.convert_to_tensor(grad)
-    region = _region_of(op, _internals.handle_shape(handle), grad)
+    region = getattr(op.outputs[0], "_tso_region", None) if op.outputs else None
+    if region is None or not (region.is_static or region.indices is op.inputs[-1]):
+        region = _region_of(op, _internals.handle_shape(handle), grad)
     if region is None:
         result = _scatter_like(op, grad, tf.raw_ops.VariableShape(input=handle, out_type=tf.int64))
     else:
@@ -309,7 +375,7 @@ def _scatter_gradient(op: tf.Operation, grad: Any) -> list[Any]:
     region = _region_of(op, op.outputs[0].shape, op.inputs[0])
     if region is not None and region.indices is None:
         return [cut(grad, region)] + [None] * 5
-    values = _library.load().tensor_slice_read(grad, *op.inputs[-4:], **_region_attrs(op))
+    values = _library.load().tensor_slice_read(grad, *op.inputs[-4:], **region_attrs(op))
     return [values] + [None] * 5
 
 

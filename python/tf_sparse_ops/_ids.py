@@ -140,6 +140,13 @@ def sum_repeats(values: tf.Tensor, ids: tf.Tensor, axis: int, *, to_all: bool) -
     return gather_along(sums, firsts, axis) if to_all else sums
 
 
+def rows_of(region: Region) -> tf.Tensor:
+    """The positions on the parent's first axis that `region` touches. They may repeat."""
+    if 0 in region.index_axes:
+        return tf.reshape(region.ids(), [-1, len(region.index_axes)])[:, 0]
+    return as_vector(region.ranges[0])
+
+
 def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False) -> Region:
     """The part of a static `region` that `tf.gather(..., ids, axis=axis)` would give.
 
@@ -150,7 +157,7 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
             f"indices has shape {ids.shape}, but its rank and all but one of its sizes must be "
             "known. Flatten it with tf.reshape(indices, [-1])."
         )
-    size, parent_axis = region.shape[axis], region.axes[axis]
+    size, parent_axis, hull = region.shape[axis], region.axes[axis], region
     shape = (*region.shape[:axis], *ids.shape, *region.shape[axis + 1 :])
     ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
     padding = None
@@ -185,10 +192,10 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
         count, within = len(region.index_axes), axis - block.start
         if region.is_empty:
             return dataclasses.replace(region, shape=shape, axes=(GATHERED,) * len(shape))
-        table = region.indices.reshape(*region.shape[block.start : block.stop], count)
+        table = tf.reshape(region.ids(), [*region.shape[block.start : block.stop], count])
         points = mapped(
             lambda i, inside: tf.where(
-                along(inside, within, table.ndim), gather_along(table, i, within), -1
+                along(inside, within, table.shape.rank), gather_along(table, i, within), -1
             )
         )
         total = -1 if count else math.prod(sizes_of(points)[:-1])
@@ -201,6 +208,7 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
         may_repeat=True,
         padded=padded,
         padding=padding,
+        within=hull,
     )
 
 
@@ -214,7 +222,7 @@ def points(region: Region, places: tf.Tensor) -> Region:
         divisor = tf.maximum(tf.cast(size, tf.int64), 1)
         places, index = places // divisor, places % divisor
         if axis is None:
-            ids = tf.gather(tf.cast(region.indices, tf.int64), index)
+            ids = tf.gather(tf.cast(region.ids(), tf.int64), index)
             ids = [ids] if len(region.index_axes) == 1 else tf.unstack(ids, axis=1)
             columns.update(zip(region.index_axes, ids, strict=True))
         else:
@@ -233,4 +241,5 @@ def points(region: Region, places: tf.Tensor) -> Region:
         indices=indices,
         may_repeat=True,
         padding=padding,
+        within=region.hull,
     )

@@ -216,7 +216,12 @@ def select(region: Region, key: list[Any], labels: list[str] | None = None) -> R
 
 def gather_axes(region: Region, axes: range) -> Region:
     """The same elements, with `axes`, which must include the gathered ones, listed one by one."""
-    return _compose(region, _parse(region.shape, [], []), axes)
+    if region.index_axes and all(region.axes[axis] == GATHERED for axis in axes):
+        return region
+    if axes not in region.cache:
+        region.cache[axes] = _compose(region, _parse(region.shape, [], []), axes)
+    gathered: Region = region.cache[axes]
+    return gathered
 
 
 def distinct(region: Region, label: str) -> Region:

@@ -9,19 +9,36 @@ import tensorflow as tf
 
 from tf_sparse_ops import _ids, _library, _xla
 from tf_sparse_ops._internals import in_xla
-from tf_sparse_ops._region import Region
+from tf_sparse_ops._region import Region, Shape
 
 FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 
 
+def is_trainable(dtype: Any) -> bool:
+    """Whether a variable of `dtype` can be trained."""
+    return bool(tf.as_dtype(dtype) in FLOAT_TYPES or tf.as_dtype(dtype).is_complex)
+
+
 def arithmetic_type(dtype: Any) -> tf.DType:
-    """The dtype in which a variable of `dtype` is updated, and our optimizers keep state."""
-    return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
+    """The real dtype in which a variable of `dtype` is updated, and our optimizers keep state."""
+    return tf.float64 if tf.as_dtype(dtype).real_dtype == tf.float64 else tf.float32
 
 
 def widen(tensor: tf.Tensor) -> tf.Tensor:
-    """`tensor` in its arithmetic type."""
-    return tf.cast(tensor, arithmetic_type(tensor.dtype))
+    """`tensor`, as float32 if it is of a 16-bit float type."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
+
+
+def to_reals(tensor: tf.Tensor) -> tf.Tensor:
+    """`tensor`, with each complex number as a pair of reals along a new last axis."""
+    if not tensor.dtype.is_complex:
+        return tensor
+    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], axis=-1)
+
+
+def real_shape(variable: Any) -> tuple[int, ...]:
+    """The shape of `to_reals(variable)`."""
+    return (*variable.shape, *[2] * tf.as_dtype(variable.dtype).is_complex)
 
 
 def float64(value: Any) -> tf.Tensor:
@@ -31,18 +48,14 @@ def float64(value: Any) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(value), tf.float64)
 
 
-def bad_input(message: str) -> tf.errors.InvalidArgumentError:
-    """The error that a kernel would raise, for what can be seen before it runs."""
-    return tf.errors.InvalidArgumentError(None, None, message)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
-    """A region of the variable behind `handle`."""
+    """A region of the variable behind `handle`. If `paired`, its values are given `to_reals`."""
 
     handle: tf.Tensor
     dtype: tf.DType
     region: Region
+    paired: bool = False
 
     @staticmethod
     def of(variable: tf.Variable, shape: Any = None) -> View:
@@ -52,7 +65,16 @@ class View:
 
     def take(self, ids: tf.Tensor, axis: int = 0, *, padded: bool = False) -> View:
         """The part that `ids` selects along `axis`."""
-        return View(self.handle, self.dtype, _ids.take(self.region, ids, axis, padded=padded))
+        return dataclasses.replace(self, region=_ids.take(self.region, ids, axis, padded=padded))
+
+    def as_reals(self) -> View:
+        """The same elements, as pairs of reals if they are complex."""
+        return dataclasses.replace(self, paired=True) if self.dtype.is_complex else self
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the values that are read and written."""
+        return (*self.region.shape, *[2] * self.paired)
 
     def region_inputs(self) -> list[tf.Tensor]:
         """The ops' `begin`, `end`, `strides` and `indices`."""
@@ -65,16 +87,20 @@ class View:
     def read(self) -> tf.Tensor:
         """The region's values. `_gradients.read` is the one to differentiate."""
         if in_xla():
-            return _xla.gather(self.read_parent(), self.region)
-        return _library.load().resource_slice_read(
-            self.handle, *self.region_inputs(), dtype=self.dtype, **self.region.attrs
-        )
+            values = _xla.gather(self.read_parent(), self.region)
+        else:
+            values = _library.load().resource_slice_read(
+                self.handle, *self.region_inputs(), dtype=self.dtype, **self.region.attrs
+            )
+        return to_reals(values) if self.paired else values
 
     def write(self, value: tf.Tensor, mode: str = "set", *, settled: bool = False) -> Any:
         """Sets, adds to or subtracts from the region, and returns the op in a graph.
 
         `settled` promises that the repeats of an id bring equal values to set.
         """
+        if self.paired:
+            value = tf.complex(*tf.unstack(value, 2, axis=-1))
         if mode == "set":
             value = tf.cast(value, self.dtype)
         if not in_xla():
@@ -84,7 +110,9 @@ class View:
         parent = self.read_parent()
         if mode != "set":
             delta = _xla.settle_repeats(widen(value), self.region, add=True)
-            value = widen(_xla.gather(parent, self.region)) + (delta if mode == "add" else -delta)
+            value = (tf.add if mode == "add" else tf.subtract)(
+                widen(_xla.gather(parent, self.region)), delta
+            )
         elif not settled:
             value = _xla.settle_repeats(value, self.region, add=False)
         parent = _xla.scatter(parent, self.region, tf.cast(value, self.dtype))

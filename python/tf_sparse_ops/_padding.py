@@ -12,7 +12,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from tf_sparse_ops import _internals, _linear
+from tf_sparse_ops import _internals, _linear, _shapes
 from tf_sparse_ops._region import Region, Shape, reshape
 
 
@@ -51,17 +51,9 @@ class Padding:
     def pad(self, values: tf.Tensor) -> tf.Tensor:
         """`values`, followed by zeros."""
         values = reshape(values, self.shape)
-        # XLA drops assertions, but compares the shapes in a sum. Two more entries on each side keep
-        # a single one from being broadcast. The sum itself is never computed.
         others = [axis for axis in range(len(self.shape)) if axis != self.axis]
-        vectors = (
-            tf.reduce_sum(tf.zeros_like(values, tf.int32), others),
-            tf.cast(self.given, tf.int32),
-        )
-        check = tf.add(
-            *(tf.pad(x, [[0, 2]]) for x in vectors), "values_and_indices_differ_in_length"
-        )
-        with tf.control_dependencies([check]):
+        per_id = tf.reduce_sum(tf.zeros_like(values, tf.int32), others)
+        with tf.control_dependencies([_shapes.same_shape(per_id, self.given)]):
             return _linear.pair(self._pad, self._trim, tf.identity(values))
 
     def guard(self, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _internals
+from tf_sparse_ops import _gradients, _internals, _pending
 from tf_sparse_ops._ops import View
-from tf_sparse_ops._region import Region
 
 MOVING_MESSAGE = (
     "{name} is a moving index set: its indices are a tensor or a variable. A stock optimizer would "
@@ -37,7 +34,7 @@ class _SliceGradient(_internals.CompositeTensorGradient):
             )
         ):
             return gradient
-        return _gradients.cut(gradient, value.slice._view().region)
+        return _gradients.cut(gradient, value.slice._elements().region)
 
 
 class SliceHandle(_internals.CompositeTensor):
@@ -74,7 +71,9 @@ class SliceHandle(_internals.CompositeTensor):
     def fixed_view(self) -> View:
         """The slice's elements, for a stock optimizer."""
         self.slice._refuse_if_moving()
-        return self.slice._view()
+        view: View = self.slice._view()
+        _pending.before_write(self.slice._root, view.region)
+        return view
 
 
 class _SliceTraceType(tf.types.experimental.TraceType):
@@ -120,17 +119,7 @@ class SavesNothing:
 
     def _link_from_parent(self) -> None:
         """Without this, v1 and legacy optimizers drop the slots of a slice that nothing tracks."""
-        taken = _internals.linked_names(self.parent)
-        names = (f"{self._LINK}{self._digest}_{i}" for i in itertools.count())
-        name = next(name for name in names if name not in taken)
-        _internals.link_weakly(self.parent, name, self)
-        parent = weakref.ref(self.parent)
-
-        def unlink() -> None:
-            if (owner := parent()) is not None:
-                _internals.unlink(owner, name)
-
-        weakref.finalize(self, unlink)
+        _internals.link_weakly(self.parent, f"{self._LINK}{self._digest}_", self)
 
     def _trackable_children(self, save_type: Any = None, **kwargs: Any) -> dict[str, Any]:
         return {"parent": self.parent, self._EDGE + self._digest: self._empty_node}
@@ -150,7 +139,7 @@ class SavesNothing:
 
         The restore itself cannot notice where no edge leads from the optimizer to the slice.
         """
-        if self._moving is not None:
+        if self._moving is not None or not _internals.has_absent_dependencies(self.parent):
             return
         for name, has_slots, restored in _internals.absent_dependencies(self.parent, self):
             if name.startswith(self._LINK):
@@ -197,9 +186,8 @@ class ActsAsResourceVariable(tf.Variable, _internals.TensorLike):
         if self._in_graph_mode:
             # v1 optimizers know a resource variable by an op of this type. It is never run.
             with root.graph.as_default(), tf.init_scope(), tf.compat.v1.name_scope(None):
-                self._op = tf.raw_ops.VarHandleOp(
-                    dtype=self.dtype, shape=self.shape, name=self._slot_prefix
-                ).op
+                self._stand_in = self._make_stand_in()
+                self._op = self._stand_in[0].op
                 self._slot_prefix = self._op.name
                 self._fetched = self.read_value()
 
@@ -239,13 +227,42 @@ class ActsAsResourceVariable(tf.Variable, _internals.TensorLike):
     def _as_graph_element(self) -> tf.Tensor | None:
         return self._fetched if self._in_graph_mode else None
 
-    def _strided_slice_assign(
-        self, begin: Any, end: Any, strides: Any, value: Any, **masks: Any
-    ) -> Any:
-        """What `s[key].assign(value)` calls, where `key` holds tensors."""
-        masks.pop("name", None)
-        places = tf.strided_slice(self._places(), begin, end, strides, **masks)
-        return self._write_at(places, value, "set")
+    def to_proto(self, export_scope: str | None = None) -> Any:
+        """Describes the slice in a collection of a meta graph, so that the collection is kept.
+
+        TensorFlow can import only whole variables. The one that it makes of this stands in for the
+        slice, and raises if it is run.
+        """
+        if not self._in_graph_mode:
+            raise RuntimeError(f"{self.name} is not in a v1 graph, so it has no to_proto.")
+        if export_scope is not None and not self._op.name.startswith(export_scope):
+            return None
+        handle, read = self._stand_in
+        names = {"variable": handle, "snapshot": read, "initializer": self._root.initializer}
+        prefix = "" if export_scope is None else export_scope.rstrip("/") + "/"
+        return _internals.variable_pb2.VariableDef(
+            **{f"{role}_name": x.name.removeprefix(prefix) for role, x in names.items()},
+            is_resource=True,
+            trainable=self.trainable,
+        )
+
+    def _make_stand_in(self) -> tuple[tf.Tensor, tf.Tensor]:
+        message = (
+            f"{self.name} is a SliceVariable, which has no resource of its own and cannot be "
+            "imported from a meta graph. Make the slice again from its parent."
+        )
+        with tf.device("/CPU:0"):
+            refusal = tf.raw_ops.Assert(condition=False, data=[message])
+        with tf.control_dependencies([refusal]):
+            handle = tf.raw_ops.VarHandleOp(
+                dtype=self.dtype, shape=self.shape, name=self._slot_prefix
+            )
+        return handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=self.dtype)
+
+    @staticmethod
+    def from_proto(variable_def: Any, import_scope: str | None = None) -> Any:
+        """Raises: a `VariableDef` cannot describe a slice."""
+        raise TypeError("A SliceVariable cannot come from a proto. Slice the imported parent.")
 
 
 def _to_tensor(value: Any, dtype: Any = None, name: Any = None, as_ref: bool = False) -> tf.Tensor:
@@ -257,52 +274,3 @@ def _to_tensor(value: Any, dtype: Any = None, name: Any = None, as_ref: bool = F
 
 
 tf.register_tensor_conversion_function(ActsAsResourceVariable, _to_tensor, priority=50)
-
-
-class DeferredVariable(keras.Variable):
-    """A Keras variable with updates that wait until it is read, written or saved."""
-
-    catch_up: Callable[[], None]
-    catch_up_region: Callable[[Region], None]
-
-    @classmethod
-    def adopt(
-        cls,
-        variable: keras.Variable,
-        catch_up: Callable[[], None],
-        catch_up_region: Callable[[Region], None] | None = None,
-    ) -> None:
-        """Makes `variable` call `catch_up` before any access. Keras has no hook for its class."""
-        variable.__class__ = cls
-        variable.catch_up = catch_up
-        variable.catch_up_region = catch_up_region or (lambda _: catch_up())
-
-    def _make_current(self) -> None:
-        if self._value is None:
-            return
-        if _internals.in_save_context():  # What is exported must hold values, and none of our ops.
-            with _internals.eager_mode():
-                self.catch_up()
-        else:
-            self.catch_up()
-
-    @property
-    def value(self) -> Any:
-        """The TensorFlow variable, brought up to date."""
-        if not _internals.asked_for_a_key():
-            self._make_current()
-        return super().value
-
-    @property
-    def handle(self) -> tf.Tensor:
-        """The handle alone, as a gradient tape asks for it on each step."""
-        return self._value.handle
-
-    def _direct_assign(self, value: Any) -> None:
-        self._make_current()
-        super()._direct_assign(value)
-
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
-        # A checkpoint walks all objects before it reads or restores any, so they agree.
-        self._make_current()
-        return super()._trackable_children(*args, **kwargs)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,8 @@ from tf_sparse_ops import _internals
 # What an axis of a region is, where it is not a strided axis of the parent.
 NEW_AXIS = -1
 GATHERED = -2
+
+_FEW_IDS = 128  # Up to this many are a constant wherever a graph uses them.
 
 Shape = tuple[Any, ...]  # Integers, and None for a size that is known only at run time.
 
@@ -92,6 +96,7 @@ class Region:
         may_repeat: Whether an element can be selected twice.
         padded: Whether ids out of range stand for nothing, and are not an error.
         padding: The `_padding.Padding` that gave a user's ids a fixed length under XLA, if any.
+        within: For ids known only at run time, the static region that they were taken of, if any.
     """
 
     parent_shape: tuple[int, ...]
@@ -104,6 +109,7 @@ class Region:
     may_repeat: bool = False
     padded: bool = False
     padding: Any = None
+    within: Region | None = None
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
@@ -115,6 +121,11 @@ class Region:
     def is_static(self) -> bool:
         """Whether the region is known without running anything."""
         return not tf.is_tensor(self.indices)
+
+    @property
+    def hull(self) -> Region:
+        """A static region that holds this one."""
+        return self if self.is_static else self.within or Region.whole(self.parent_shape)
 
     @property
     def is_empty(self) -> bool:
@@ -164,8 +175,28 @@ class Region:
         return sizes
 
     def coordinates(self, axis: int) -> Any:
-        """What a box takes of an axis of the parent: a range, an array or a tensor."""
-        return self.indices if axis in self.index_axes else self.ranges[axis]
+        """What a box takes of an axis of the parent: a range or a tensor."""
+        return self.ids() if axis in self.index_axes else self.ranges[axis]
+
+    @functools.cached_property
+    def cache(self) -> dict[Any, Any]:
+        """Holds what is derived from a static region and is as large as its ids."""
+        return {}
+
+    def ids(self, device: str = "") -> tf.Tensor:
+        """`indices` as a tensor. All functions, and all ops of a v1 graph, share one copy."""
+        if not self.is_static:
+            return self.indices
+        if not tf.executing_eagerly() and (self.indices is None or self.indices.size <= _FEW_IDS):
+            return tf.constant([] if self.indices is None else self.indices, tf.int64)
+        device = device if "GPU" in device else ""
+        with tf.init_scope():
+            key = device if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+            if key not in self.cache:
+                ids = tf.constant([] if self.indices is None else self.indices, tf.int64)
+                with tf.device(device):
+                    self.cache[key] = tf.identity(ids) if device else ids
+        return self.cache[key]
 
     def to_box(self, values: tf.Tensor) -> tf.Tensor:
         """Gives the values of a box the parent's rank and order of axes."""
@@ -180,7 +211,7 @@ class Region:
 
     def keys(self) -> tf.Tensor:
         """One int64 per id, equal for equal ids; negative for an id that is out of range."""
-        points = tf.cast(self.indices, tf.int64)
+        points = tf.cast(self.ids(), tf.int64)
         sizes = [self.parent_shape[axis] for axis in self.index_axes]
         if len(sizes) == 1:
             return tf.where(points < sizes[0], points, -1)
@@ -224,26 +255,15 @@ class Region:
             attrs["region_shape"] = list(self.shape)
         return attrs
 
-    @functools.cached_property
-    def _eager_inputs(self) -> dict[str, list[tf.Tensor]]:
-        return {}
-
     def inputs(self, device: str = "") -> list[tf.Tensor]:
         """The ops' `begin`, `end`, `strides` and `indices`."""
-        eager = tf.executing_eagerly()
-        if eager and device in self._eager_inputs:
-            return self._eager_inputs[device]
-        indices = self.indices
-        if self.is_static:
-            indices = tf.constant([] if indices is None else indices, tf.int64)
-            if eager and "GPU" in device:
-                with tf.device(device):
-                    indices = tf.identity(indices)
-        with for_the_host():
-            inputs = [*(tf.constant(bound, tf.int64) for bound in self.bounds), indices]
-        if eager:
-            self._eager_inputs[device] = inputs
-        return inputs
+        bounds = self.cache.get("bounds") if tf.executing_eagerly() else None
+        if bounds is None:
+            with for_the_host():
+                bounds = [tf.constant(bound, tf.int64) for bound in self.bounds]
+            if tf.executing_eagerly():
+                self.cache["bounds"] = bounds
+        return [*bounds, self.ids(device)]
 
     def to_config(self) -> dict[str, Any]:
         """A static region as JSON values. Saved files hold this, so it must stay readable."""
@@ -253,8 +273,19 @@ class Region:
             "shape": list(self.shape),
             "axes": list(self.axes),
             "index_axes": list(self.index_axes),
-            "indices": None if self.indices is None else self.indices.tolist(),
+            "indices": None if self.indices is None else self._packed_ids(),
             "position": self.position,
+        }
+
+    def _packed_ids(self) -> dict[str, Any]:
+        """The differences between consecutive ids, as compressed little-endian integers."""
+        steps = np.diff(self.indices, axis=0, prepend=0)
+        dtype = np.min_scalar_type(-1 - int(np.abs(steps).max(initial=0))).newbyteorder("<")
+        data = zlib.compress(steps.T.astype(dtype).tobytes(), 1)
+        return {
+            "dtype": dtype.str,
+            "shape": list(steps.shape),
+            "steps": base64.b64encode(data).decode(),
         }
 
     @staticmethod
@@ -262,7 +293,11 @@ class Region:
         """Undoes `to_config`."""
         parent_shape, indices = tuple(config["parent_shape"]), config["indices"]
         count = len(config["index_axes"])
-        if indices is not None:
+        if isinstance(indices, dict):
+            data = zlib.decompress(base64.b64decode(indices["steps"]))
+            steps = np.frombuffer(data, indices["dtype"]).reshape(indices["shape"][::-1]).T
+            indices = np.ascontiguousarray(np.cumsum(steps, axis=0, dtype=np.int64))
+        elif indices is not None:  # Format 1 lists them.
             indices = np.array(indices, np.int64).reshape(
                 -1 if count == 1 else (len(indices), count)
             )
@@ -284,6 +319,9 @@ class Region:
         if self.indices is not None:
             digest.update(np.ascontiguousarray(self.indices, "<i8").tobytes())
         return digest.hexdigest()[:16]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __str__(self) -> str:
         parts = []
@@ -310,3 +348,15 @@ def ranges_from_bounds(
     slices = [slice(int(b), int(e), int(s)) for b, e, s in zip(begin, end, strides, strict=True)]
     slices += [slice(None)] * (len(shape) - len(slices))
     return tuple(range(size)[part] for size, part in zip(shape, slices, strict=True))
+
+
+def region_attrs(op: tf.Operation) -> dict[str, Any]:
+    """The attributes that describe the region of one of our ops."""
+
+    def attr(name: str) -> Any:  # An eager op holds None for an attribute left at its default.
+        value = op.get_attr(name)
+        return value.decode() if isinstance(value, bytes) else value
+
+    names = ("index_axes", "index_position", "region_shape", "bad_indices_policy")
+    attrs = {name: attr(name) for name in names}
+    return attrs | {"region_shape": tf.TensorShape(attrs["region_shape"])}

@@ -166,6 +166,15 @@ def _lion(var: T, m: T, grad: T, *, lr: T, beta1: T, beta2: T) -> Values:
     return var - _like(var, lr) * tf.sign(blend1), blend2
 
 
+def average_catch_up(average: T, weights: T, since: T, step: T, restart: T, momentum: T) -> T:
+    """The twin of AverageCatchUp, for matrices. `since` holds each row's step."""
+    kept = tf.where(since < restart, tf.zeros_like(since), momentum ** (step - since))
+    kept = tf.where(since < step, kept, tf.ones_like(kept))[:, None]
+    mixed = _like(average, kept) * average + _like(average, 1 - kept) * weights
+    mixed = tf.where(tf.equal(kept, 0) | tf.equal(average, weights), weights, mixed)
+    return tf.where(tf.equal(kept, 1), average, mixed)
+
+
 def adam_catch_up(var: T, m: T, v: T, history: T, ratios: T, epsilon: T) -> Values:
     """The twin of AdamCatchUp, for matrices. `history` holds the line for each row's gap."""
     decay, history = _like(var, 1 - history[:, :1]), _like(var, history)

@@ -2,35 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-import math
+import functools
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _ids, _internals, _keys, _padding, _stock_ops
-from tf_sparse_ops._apply import Rows
-from tf_sparse_ops._ops import FLOAT_TYPES, View, bad_input
-from tf_sparse_ops._protocols import ActsAsResourceVariable, DeferredVariable, SavesNothing
-from tf_sparse_ops._region import Region, reshape
+from tf_sparse_ops import (
+    _gradients,
+    _ids,
+    _internals,
+    _keys,
+    _padding,
+    _pending,
+    _scatters,
+    _selection,
+    _shapes,
+    _stock_ops,
+)
+from tf_sparse_ops._ops import View, is_trainable
+from tf_sparse_ops._protocols import ActsAsResourceVariable, SavesNothing
+from tf_sparse_ops._region import Region
+from tf_sparse_ops._selection import Selection
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _plain_python = tf.autograph.experimental.do_not_convert
 
 
-@dataclasses.dataclass(frozen=True)
-class Moving:
-    """An index set whose ids, a tensor or a variable, may change between steps."""
+def _makes_ops(method: Method) -> Method:
+    """Puts a method's ops in the parent's v1 graph, and after the write that gave this slice."""
 
-    source: Any
-    axis: int
+    @functools.wraps(method)
+    def wrapper(self: SliceVariable, *args: Any, **kwargs: Any) -> Any:
+        if self._write_op is None and not self._in_graph_mode:
+            return method(self, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if self._in_graph_mode and not tf.inside_function():
+                stack.enter_context(self.graph.as_default())
+            if self._write_op is not None:
+                stack.enter_context(tf.control_dependencies([self._write_op]))
+            return method(self, *args, **kwargs)
 
-    def ids(self, size: int) -> tf.Tensor:
-        """The present ids, for an axis of `size`."""
-        return _ids.from_end(_ids.as_ids(self.source), size)
+    return cast(Method, _plain_python(wrapper))
 
 
 def root_of(parent: Any) -> Any:
@@ -47,16 +67,19 @@ def root_of(parent: Any) -> Any:
             f"{variable.name} is a ref variable, but a slice needs a resource variable. Make it "
             "with use_resource=True, or call tf.compat.v1.enable_resource_variables() first."
         )
-    if variable.dtype not in FLOAT_TYPES:
+    dtype = variable.dtype
+    if not (dtype.is_integer or dtype.is_bool or is_trainable(dtype)) or dtype.name.endswith(
+        "int4"
+    ):
         raise TypeError(
-            f"{variable.name} has dtype {variable.dtype.name}, but a slice needs float16, "
-            "bfloat16, float32 or float64."
+            f"{variable.name} has dtype {dtype.name}, but a slice needs booleans, integers, "
+            "complex numbers, or floats of 16 bits or more."
         )
     return variable
 
 
-def choose(parent: Any, key: Any, indices: Any, axis: int) -> tuple[Region, Moving | None]:
-    """What the arguments of `SliceVariable` select. A moving set comes with the region it is in."""
+def choose(parent: Any, key: Any, indices: Any, axis: int) -> Selection:
+    """What the arguments of `SliceVariable` select."""
     if isinstance(parent, SliceVariable):
         if parent._moving is not None:
             raise ValueError(
@@ -68,42 +91,7 @@ def choose(parent: Any, key: Any, indices: Any, axis: int) -> tuple[Region, Movi
         base = Region.whole(tuple(parent.shape))
     else:
         raise ValueError(f"{parent.name} has shape {parent.shape}, but a slice needs it all known.")
-    if isinstance(key, Region):  # From a saved optimizer, or for one shard or replica.
-        return key, None
-
-    rank, labels = len(base.shape), None
-    if indices is None:
-        if axis != 0:
-            raise ValueError("axis goes with indices. In a key, write np.s_[:, ids].")
-        entries = _keys.as_entries(key)
-    elif key is not None:
-        raise ValueError("Give either key or indices, not both.")
-    elif not -rank <= axis < rank:
-        raise _keys.BadKeyError(f"axis = {axis} is out of range for shape {base.shape}.")
-    else:
-        entries = [slice(None)] * (axis % rank) + [_keys.static_value(indices)]
-        labels = ["indices"] * len(entries)
-
-    tensors = [i for i, entry in enumerate(entries) if tf.is_tensor(entry)]
-    if not tensors:
-        return _keys.distinct(_keys.select(base, entries, labels), "indices"), None
-    given = entries if indices is not None else list(key if isinstance(key, tuple) else [key])
-    source = indices if indices is not None else given[tensors[0]]
-    others = [entry for i, entry in enumerate(entries) if i != tensors[0]]
-    if (
-        len(entries) > rank
-        or not tf.is_tensor(source)
-        or not all(isinstance(entry, slice) and entry == slice(None) for entry in others)
-    ):
-        raise ValueError(
-            "A key whose value is known only at run time must be one tensor of ids on one axis. "
-            "Take the fixed part first: SliceVariable(SliceVariable(parent, key), indices=ids)."
-        )
-    if not tf.as_dtype(source.dtype).is_integer:
-        raise TypeError(
-            f"indices must be integers, but has dtype {tf.as_dtype(source.dtype).name}."
-        )
-    return base, Moving(source, tensors[0])
+    return _selection.select(base, key, indices, axis)
 
 
 class SliceVariable(SavesNothing, ActsAsResourceVariable):
@@ -118,7 +106,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
     [1.0, 2.0, 1.0, 3.0]
 
     Args:
-        parent: A floating-point resource variable: a `tf.Variable`, a `keras.Variable`, a
+        parent: A resource variable of numbers or booleans: a `tf.Variable`, a `keras.Variable`, a
             distributed variable or another `SliceVariable`.
         key: Any NumPy key that selects no element twice. None selects everything.
         indices: In place of `key`, the ids to take along `axis`. A variable, or a tensor that is
@@ -128,7 +116,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
     """
 
     _kinds: Any  # Makes the slice of a distributed parent. Set by `_distributed.py`.
-    _mirrored_origin: Any = None  # For one replica's copy, the `_origin` of the mirrored slice.
+    _write_op: Any = None  # What its reads and writes follow, if a write returned it.
 
     @classmethod
     def _variable_call(cls, parent: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -145,18 +133,16 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         name: str | None = None,
     ) -> None:
         root = root_of(parent)
-        key = ... if key is None and indices is None else key
-        self._parent = parent
-        self._region, self._moving = choose(parent, key, indices, axis)
+        self._parent, self._selection = parent, choose(parent, key, indices, axis)
+        self._region, self._moving = self._selection.region, self._selection.moving
         self._name = name or default_name(parent.name)
         if not re.fullmatch(r"[A-Za-z0-9.][\w.\-/]*", self._name):
             raise ValueError(f"name = {name!r} is not a valid name for a variable.")
         shape = self._region.shape
-        if self._moving is not None:
-            before, after = shape[: self._moving.axis], shape[self._moving.axis + 1 :]
-            shape = tf.TensorShape(before).concatenate(self._moving.source.shape).concatenate(after)
-        self._shape = tf.TensorShape(shape)
-        self._token: tf.Tensor | None = None
+        self._shape = self._moving.shape_in(shape) if self._moving else tf.TensorShape(shape)
+        self._write_op = (
+            root._write_op if isinstance(root, SliceVariable) else _internals.write_op(root)
+        )
         path = name or default_name(
             parent.path if isinstance(parent, keras.Variable) else parent.name
         )
@@ -211,26 +197,55 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         """Whether the parent is initialized."""
         return self._root.is_initialized(name)
 
-    def _view(self) -> View:
+    def set_shape(self, shape: Any) -> None:
+        """Checks the slice's shape, and adds what is not known of a moving set's."""
+        self._shape = self._shape.merge_with(shape)
+
+    @property
+    @_makes_ops
+    def initial_value(self) -> tf.Tensor:
+        """The slice's part of the parent's initial value, in a v1 graph."""
+        return self._part_of(self._root.initial_value)
+
+    @_makes_ops
+    def initialized_value(self) -> tf.Tensor:
+        """The slice's values if the parent is initialized, and otherwise its initial ones."""
+        if not self._in_graph_mode:
+            return self.read_value()
+        return tf.cond(self.is_initialized(), self.read_value, lambda: self.initial_value)
+
+    def count_up_to(self, limit: int) -> tf.Tensor:
+        """Raises: TensorFlow's counter op works on whole variables."""
+        raise TypeError(
+            f"{self.name} is a SliceVariable, which has no count_up_to. Use assign_add."
+        )
+
+    def _elements(self) -> View:
         view = View(self._root.handle, self.dtype, self._region)
-        if self._moving is not None:
-            axis = self._moving.axis
-            view = view.take(self._moving.ids(self._region.shape[axis]), axis)
-        origin = self._origin if self._mirrored_origin is None else self._mirrored_origin
-        if isinstance(origin, DeferredVariable):
-            origin.catch_up_region(view.region)
+        if self._moving is None:
+            return view
+        axis = self._moving.axis
+        return view.take(self._moving.ids(self._region.shape[axis]), axis)
+
+    def _part_of(self, tensor: tf.Tensor) -> tf.Tensor:
+        """What the slice selects of a tensor that is shaped like the root."""
+        region = self._elements().region
+        return _padding.trim(_gradients.gather(tensor, region), region)
+
+    def _view(self) -> View:
+        """The slice's elements, brought up to date."""
+        view = self._elements()
+        _pending.before_read(self._root, view.region)
         return view
 
-    def _read(self, view: View, token: tf.Tensor | None = None) -> tf.Tensor:
+    def _read(self, view: View) -> tf.Tensor:
         _internals.variable_accessed(self._root)
-        return _padding.trim(_gradients.read(view, token), view.region)
+        return _padding.trim(_gradients.read(view), view.region)
 
-    @_plain_python
+    @_makes_ops
     def read_value(self) -> tf.Tensor:
         """A snapshot of the slice's values."""
-        if self._token is None and self._moving is None and tf.executing_eagerly():
-            self._token = tf.identity(tf.zeros((), self.dtype))
-        return self._read(self._view(), self._token)
+        return self._read(self._view())
 
     def value(self) -> tf.Tensor:
         """The same as `read_value`."""
@@ -244,37 +259,51 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
 
     def eval(self, session: Any = None) -> Any:
         """The slice's values, fetched by a v1 session."""
-        return (session or tf.compat.v1.get_default_session()).run(self)
+        if not self._in_graph_mode:
+            raise RuntimeError(f"{self.name} is not in a v1 graph, so it has no eval. Use numpy().")
+        return _session(session).run(self)
 
     def load(self, value: Any, session: Any = None) -> None:
         """Assigns `value`, through `session` in a v1 graph."""
         op = self.assign(value, read_value=False)
-        if not tf.executing_eagerly():
-            (session or tf.compat.v1.get_default_session()).run(op)
+        if self._in_graph_mode:
+            _session(session).run(op)
 
-    @_plain_python
+    @_makes_ops
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         """The given rows of the slice. This is what `tf.gather` calls."""
         ids = _ids.as_ids(indices)
         if self._moving is not None or ids.shape.rank is None or list(ids.shape).count(None) > 1:
             return tf.gather(self.read_value(), ids)
-        return self._read(self._view().take(ids))
+        view = self._elements().take(ids)
+        _pending.before_read(self._root, view.region)
+        return self._read(view)
 
+    @_makes_ops
     def gather_nd(self, indices: Any, name: str | None = None) -> tf.Tensor:
         """The same as `tf.gather_nd`."""
         return tf.gather_nd(self.read_value(), indices, name=name)
 
-    @_plain_python
+    @_makes_ops
     def __getitem__(self, key: Any) -> tf.Tensor:
         entries = _keys.as_entries(key)
         if self._moving is not None or any(map(tf.is_tensor, entries)):
             return super().__getitem__(key)
-        view = dataclasses.replace(self._view(), region=_keys.select(self._region, entries))
+        view = dataclasses.replace(self._elements(), region=_keys.select(self._region, entries))
+        _pending.before_read(self._root, view.region)
         values = self._read(view)
-        values.assign = lambda value, name=None: self._write(view, value, "set")
+        values.assign = lambda value, name=None: self._assign_part(view, value)
         return values
 
+    @_makes_ops
+    def _assign_part(self, view: View, value: Any) -> Any:
+        _pending.before_read(self._root, view.region)
+        return self._write(view, value, "set")
+
     def _write(self, view: View, value: Any, mode: str, read_value: bool = True) -> Any:
+        """Every write ends here. `mode` is "set", "add", "sub" or one of the combinations."""
+        if mode != "set" and self.dtype.is_bool:
+            raise TypeError(f"{self.name} is boolean, so it can be assigned but takes no {mode}.")
         value = tf.convert_to_tensor(value, self.dtype)
         if not value.shape.is_compatible_with(view.region.shape):
             raise ValueError(
@@ -282,140 +311,114 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
                 f"shape {view.region.shape}."
             )
         if _internals.in_xla():
-            value = tf.ensure_shape(value, view.region.shape)
-            value, region = _padding.pad(value, view.region)
+            value, region = _padding.pad(_shapes.ensure(value, view.region.shape), view.region)
             view = dataclasses.replace(view, region=region)
+        _pending.before_write(self._root, view.region)
+        if mode in _scatters.COMBINATIONS:
+            value, mode = _scatters.COMBINATIONS[mode].new_values(view, value), "set"
         op = view.write(value, mode)
-        return _Written.of(self, op) if read_value else op
+        return self._lazy_read(op) if read_value else op
 
-    @_plain_python
+    def _lazy_read(self, op: Any) -> SliceVariable:
+        return _Written.of(self, op)
+
+    @_makes_ops
     def assign(
         self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
     ) -> Any:
         """Sets the slice's elements of the parent."""
         return self._write(self._view(), value, "set", read_value)
 
-    @_plain_python
+    @_makes_ops
     def assign_add(
         self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
     ) -> Any:
         """Adds to the slice's elements of the parent."""
         return self._write(self._view(), delta, "add", read_value)
 
-    @_plain_python
+    @_makes_ops
     def assign_sub(
         self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
     ) -> Any:
         """Subtracts from the slice's elements of the parent."""
         return self._write(self._view(), delta, "sub", read_value)
 
-    def _places(self) -> tf.Tensor:
-        """The flat position of each element of the slice."""
-        region = self._view().region if self._moving else self._region
-        places = reshape(tf.range(math.prod(region.op_shape()), dtype=tf.int64), region.shape)
-        return _padding.trim(places, region)
-
-    def _places_at(self, ids: tf.Tensor, batch_dims: int = 0) -> tf.Tensor:
-        """`tf.gather` of `_places`. Where that does not raise, a bad id gives -1."""
-        places = self._places()
-        inside = (ids >= 0) & (ids < tf.shape(places, ids.dtype)[batch_dims])
-        return _or_nothing(tf.gather(places, ids, batch_dims=batch_dims), inside)
-
-    def _write_at(self, places: tf.Tensor, value: Any, mode: str) -> Any:
-        """Writes the elements at flat positions `places`, and no others."""
-        value = tf.convert_to_tensor(value, self.dtype)
-        if value.shape.rank == 0:
-            value = tf.fill(tf.shape(places), value)
-        if not value.shape.is_compatible_with(places.shape):
-            raise bad_input(f"The value has shape {value.shape}, but {places.shape} is needed.")
-        view = self._view()
-        points = _ids.points(view.region, tf.reshape(places, [-1]))
-        return self._write(dataclasses.replace(view, region=points), tf.reshape(value, [-1]), mode)
-
-    @_plain_python
-    def _scatter(self, delta: tf.IndexedSlices, mode: str) -> Any:
-        if not isinstance(delta, tf.IndexedSlices):
-            raise TypeError(f"sparse_delta must be a tf.IndexedSlices, but is {delta!r}.")
-        ids, values = _ids.as_ids(delta.indices), tf.convert_to_tensor(delta.values, self.dtype)
-        if self._moving is not None:
-            return self._write_at(self._places_at(ids), values, mode)
-        if values.shape.rank == 0:
-            rest = tf.constant(self._region.shape[1:], tf.int64)
-            values = tf.fill(tf.concat([tf.shape(ids, tf.int64), rest], 0), values)
-        rows = Rows.of(tf.IndexedSlices(values, ids), self._region.shape)
-        return self._write(rows.within(self._view()), rows.values, mode)
-
-    @_plain_python
-    def _combine(self, delta: tf.IndexedSlices, combine: Any, reduce: Any) -> Any:
-        """Sets rows to `combine(row, value)`, where `reduce` merges the values of a repeated id."""
-        ids = tf.reshape(_ids.as_ids(delta.indices), [-1])
-        values = tf.convert_to_tensor(delta.values, self.dtype)
-        if _padding.is_needed(ids) and (values.shape.rank == 0 or None not in self.shape[1:]):
-            padding = _padding.Padding.of(ids, (None, *self.shape[1:]))
-            ids = padding.ids
-            if values.shape.rank != 0:
-                ids, values = padding.guard(ids, values), padding.pad(values)
-        rows = self.sparse_read(ids)
-        if values.shape.rank == 0:
-            values = tf.fill(tf.shape(rows), values)
-        firsts = _ids.first_positions(ids)
-        merged = tf.gather(reduce(tf.reshape(values, tf.shape(rows)), firsts, tf.size(ids)), firsts)
-        return self._scatter(tf.IndexedSlices(combine(rows, merged), ids), "set")
+    @_makes_ops
+    def _scatter(
+        self,
+        mode: str,
+        locate: Callable[..., _scatters.Write],
+        *where: Any,
+        read_value: bool = True,
+    ) -> Any:
+        view, values = locate(self._elements(), *where)
+        _pending.before_read(self._root, view.region)
+        return self._write(view, values, mode, read_value)
 
     def scatter_update(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
         """Sets rows of the slice. Of a repeated id the last value stays."""
-        return self._scatter(sparse_delta, "set")
+        return self._scatter("set", _scatters.at_rows, sparse_delta)
 
     def scatter_add(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
         """Adds to rows of the slice."""
-        return self._scatter(sparse_delta, "add")
+        return self._scatter("add", _scatters.at_rows, sparse_delta)
 
     def scatter_sub(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
         """Subtracts from rows of the slice."""
-        return self._scatter(sparse_delta, "sub")
+        return self._scatter("sub", _scatters.at_rows, sparse_delta)
 
     def scatter_mul(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
         """Multiplies rows of the slice."""
-        return self._combine(sparse_delta, tf.multiply, tf.math.unsorted_segment_prod)
+        return self._scatter("mul", _scatters.at_rows, sparse_delta)
 
     def scatter_div(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
         """Divides rows of the slice."""
-        return self._combine(sparse_delta, tf.divide, tf.math.unsorted_segment_prod)
+        return self._scatter("div", _scatters.at_rows, sparse_delta)
 
     def scatter_min(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
         """Lowers rows of the slice to at most the given values."""
-        return self._combine(sparse_delta, tf.minimum, tf.math.unsorted_segment_min)
+        return self._scatter("min", _scatters.at_rows, sparse_delta)
 
     def scatter_max(self, sparse_delta: Any, use_locking: Any = None, name: Any = None) -> Any:
         """Raises rows of the slice to at least the given values."""
-        return self._combine(sparse_delta, tf.maximum, tf.math.unsorted_segment_max)
+        return self._scatter("max", _scatters.at_rows, sparse_delta)
 
-    @_plain_python
     def batch_scatter_update(
         self, sparse_delta: Any, use_locking: Any = None, name: Any = None
     ) -> Any:
         """Sets elements along the last axis of the indices, for each of their leading positions."""
-        ids = _ids.as_ids(sparse_delta.indices)
-        return self._write_at(self._places_at(ids, ids.shape.rank - 1), sparse_delta.values, "set")
-
-    @_plain_python
-    def _scatter_nd(self, indices: Any, updates: Any, mode: str) -> Any:
-        places, points = self._places(), _ids.as_ids(indices)
-        sizes = tf.shape(places, points.dtype)[: tf.shape(points)[-1]]
-        inside = tf.reduce_all((points >= 0) & (points < sizes), axis=-1)
-        return self._write_at(_or_nothing(tf.gather_nd(places, points), inside), updates, mode)
+        return self._scatter("set", _scatters.in_batches, sparse_delta)
 
     def scatter_nd_update(self, indices: Any, updates: Any, name: Any = None) -> Any:
         """Sets the elements at the given coordinates of the slice."""
-        return self._scatter_nd(indices, updates, "set")
+        return self._scatter("set", _scatters.at_points, indices, updates)
 
     def scatter_nd_add(self, indices: Any, updates: Any, name: Any = None) -> Any:
         """Adds to the elements at the given coordinates of the slice."""
-        return self._scatter_nd(indices, updates, "add")
+        return self._scatter("add", _scatters.at_points, indices, updates)
 
     def scatter_nd_sub(self, indices: Any, updates: Any, name: Any = None) -> Any:
         """Subtracts from the elements at the given coordinates of the slice."""
-        return self._scatter_nd(indices, updates, "sub")
+        return self._scatter("sub", _scatters.at_points, indices, updates)
+
+    def scatter_nd_min(self, indices: Any, updates: Any, name: Any = None) -> Any:
+        """Lowers the elements at the given coordinates to at most the given values."""
+        return self._scatter("min", _scatters.at_points, indices, updates)
+
+    def scatter_nd_max(self, indices: Any, updates: Any, name: Any = None) -> Any:
+        """Raises the elements at the given coordinates to at least the given values."""
+        return self._scatter("max", _scatters.at_points, indices, updates)
+
+    def _strided_slice_assign(
+        self, begin: Any, end: Any, strides: Any, value: Any, name: Any = None, **masks: Any
+    ) -> Any:
+        """What `s[key].assign(value)` calls, where `key` holds tensors."""
+
+        def locate(view: View) -> _scatters.Write:
+            places = tf.strided_slice(_scatters.places_of(view), begin, end, strides, **masks)
+            return _scatters.at_places(view, places, value)
+
+        return self._scatter("set", locate)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self.numpy(), dtype)
@@ -429,12 +432,18 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
     def __bool__(self) -> bool:
         return bool(self.read_value())
 
+    def __complex__(self) -> complex:
+        return complex(self.numpy())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(SliceVariable, name=self._name), (self.parent, self._selection)
+
+    def __copy__(self) -> SliceVariable:
+        return SliceVariable(copy.copy(self.parent), self._selection, name=self._name)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> SliceVariable:
-        parent = copy.deepcopy(self.parent, memo)
-        if self._moving is None:
-            return SliceVariable(parent, self._region, name=self._name)
-        ids = copy.deepcopy(self._moving.source, memo)
-        return SliceVariable(parent, indices=ids, axis=self._moving.axis, name=self._name)
+        selection = dataclasses.replace(self._selection, moving=copy.deepcopy(self._moving, memo))
+        return SliceVariable(copy.deepcopy(self.parent, memo), selection, name=self._name)
 
     def __repr__(self) -> str:
         moving = "" if self._moving is None else f" at moving indices on axis {self._moving.axis}"
@@ -445,9 +454,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
 
 
 class _Written(SliceVariable):
-    """What a write returns: the slice, read only after that write."""
-
-    _write_op: Any
+    """What a write returns: the slice, which is read or written again only after that write."""
 
     @classmethod
     def of(cls, variable: SliceVariable, op: Any) -> _Written:
@@ -461,17 +468,14 @@ class _Written(SliceVariable):
     def op(self) -> Any:
         return self._write_op
 
-    def read_value(self) -> tf.Tensor:
-        with tf.control_dependencies([] if self._write_op is None else [self._write_op]):
-            return super().read_value()
 
-
-def _or_nothing(places: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:
-    """Sets to -1 what was gathered for a bad id: XLA takes the nearest entry, and a GPU zero."""
-    ones = tf.ones([tf.rank(places) - tf.rank(inside)], tf.int32)
-    masked = tf.where(tf.reshape(inside, tf.concat([tf.shape(inside), ones], 0)), places, -1)
-    masked.set_shape(places.shape)
-    return masked
+def _session(session: Any) -> Any:
+    session = session or tf.compat.v1.get_default_session()
+    if session is None:
+        raise ValueError(
+            "A slice in a v1 graph needs a session. Pass one, or make one the default."
+        )
+    return session
 
 
 def default_name(parent_name: str) -> str:

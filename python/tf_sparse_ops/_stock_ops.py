@@ -1,12 +1,13 @@
-"""The one patch of TensorFlow: it sends the stock training ops to ours when given a slice.
+"""The one patch of TensorFlow: it sends stock functions to ours when they are given a slice.
 
-The v1 and legacy optimizers pass `var.handle` to `ResourceApply*`, `ResourceSparseApply*` and the
-scatter ops, which have no dispatch hook. `install` wraps their Python functions when the first
-slice is made. For any other variable a wrapper only calls the original.
+The training ops, the scatter ops and two uses of tapes take `var.handle` for a tensor, and have no
+dispatch hook. `install` wraps their Python functions when the first slice is made. For any other
+variable a wrapper only calls the original.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import re
@@ -15,17 +16,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops import _internals
+from tf_sparse_ops import _gradients, _internals, _scatters
 from tf_sparse_ops._apply import Rows, Rule, op_names
 from tf_sparse_ops._ops import View
-from tf_sparse_ops._protocols import SliceHandle
+from tf_sparse_ops._protocols import ActsAsResourceVariable, SliceHandle
 
 _APPLY = re.compile(r"Resource(?:Sparse)?Apply(\w+)")
-_SCATTERS = {
-    "ResourceScatterAdd": "add",
-    "ResourceScatterSub": "sub",
-    "ResourceScatterUpdate": "set",
-}
+_SCATTER = re.compile(r"ResourceScatter(Nd)?(\w+)")
 
 
 def _apply(rule: str, arguments: dict[str, Any]) -> Any:
@@ -51,11 +48,12 @@ def _apply(rule: str, arguments: dict[str, Any]) -> Any:
     return Rule(rule, arguments).apply(var, slots, gradient, tf.zeros((), var.dtype))
 
 
-def _scatter(mode: str, arguments: dict[str, Any]) -> Any:
-    var = arguments["resource"].fixed_view()
-    updates = tf.convert_to_tensor(arguments["updates"], var.dtype)
-    rows = Rows.of(tf.IndexedSlices(updates, arguments["indices"]), var.region.shape)
-    return rows.within(var).write(rows.values, mode)
+def _scatter(by_points: bool, mode: str, arguments: dict[str, Any]) -> Any:
+    part = arguments["ref" if by_points else "resource"].slice
+    where = (arguments["indices"], arguments["updates"])
+    if by_points:
+        return part._scatter(mode, _scatters.at_points, *where, read_value=False)
+    return part._scatter(mode, _scatters.at_rows, tf.IndexedSlices(*where[::-1]), read_value=False)
 
 
 def _wrap(stock: Callable[..., Any], ours: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
@@ -71,24 +69,87 @@ def _wrap(stock: Callable[..., Any], ours: Callable[[dict[str, Any]], Any]) -> C
     return tf.autograph.experimental.do_not_convert(wrapper)
 
 
+def _is_slice(value: Any) -> bool:
+    return isinstance(value, ActsAsResourceVariable)
+
+
+def _gradient(stock: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of a slice is that of a read of it."""
+    if isinstance(target, tf.Tensor) or not (
+        parts := list(filter(_is_slice, tf.nest.flatten(target)))
+    ):
+        return stock(tape, target, *args, **kwargs)
+    with _internals.recording(tape):
+        tape.watch(parts)
+        target = tf.nest.map_structure(lambda x: x.read_value() if _is_slice(x) else x, target)
+    return stock(tape, target, *args, **kwargs)
+
+
+def _watch(stock: Callable[..., Any], accumulator: Any, primals: Any, tangents: Any) -> None:
+    """The tangent of a slice is one of its parent that is zero elsewhere."""
+
+    def watch(primal: Any, tangent: Any) -> None:
+        if _is_slice(primal):
+            spread = functools.partial(_gradients.spread, region=primal._elements().region)
+            tangent = tf.convert_to_tensor(tangent, primal.dtype)
+            is_batch = tangent.shape.rank == primal.shape.rank + 1
+            primal, tangent = (
+                primal._root,
+                tf.map_fn(spread, tangent) if is_batch else spread(tangent),
+            )
+        stock(accumulator, primal, tangent)
+
+    tf.nest.map_structure(watch, primals, tangents)
+
+
+def _jvp(
+    stock: Callable[..., Any], accumulator: Any, primals: Any, *args: Any, **kwargs: Any
+) -> Any:
+    def tangent_of(primal: Any) -> Any:
+        if not _is_slice(primal):
+            return stock(accumulator, primal, *args, **kwargs)
+        whole = stock(accumulator, primal._root, *args, **kwargs)
+        return None if whole is None else primal._part_of(whole)
+
+    return tf.nest.map_structure(tangent_of, primals)
+
+
+def _wrap_method(cls: type, name: str, ours: Callable[..., Any]) -> None:
+    stock = getattr(cls, name)
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return ours(stock, *args, **kwargs)
+
+    setattr(cls, name, tf.autograph.experimental.do_not_convert(wrapper))
+
+
 @functools.cache
 def install() -> None:
     """Wraps the functions, once."""
-    modules = (_internals.gen_training_ops, _internals.resource_variable_ops)
+    modules = (
+        _internals.gen_training_ops,
+        _internals.gen_resource_variable_ops,
+        _internals.gen_state_ops,
+        _internals.resource_variable_ops,
+    )
     # The generated modules have each op twice: `ResourceApplyAdam` and `resource_apply_adam`.
-    lower_case = {
-        name.replace("_", ""): (module, name)
-        for module in modules
-        for name in vars(module)
-        if name.startswith("resource_")
-    }
+    lower_case = collections.defaultdict(list)
+    for module in modules:
+        for name in vars(module):
+            if name.startswith("resource_"):
+                lower_case[name.replace("_", "")].append((module, name))
     raw_modules = {tf.raw_ops, tf.compat.v1.raw_ops, tf.compat.v2.raw_ops}
     for op in dir(tf.raw_ops):
         if match := _APPLY.fullmatch(op):
             ours = functools.partial(_apply, match[1])
-        elif op in _SCATTERS:
-            ours = functools.partial(_scatter, _SCATTERS[op])
+        elif match := _SCATTER.fullmatch(op):
+            mode = match[2].lower().replace("update", "set")
+            ours = functools.partial(_scatter, bool(match[1]), mode)
         else:
             continue
-        for module, name in [lower_case[op.lower()], *((raw, op) for raw in raw_modules)]:
+        for module, name in [*lower_case[op.lower()], *((raw, op) for raw in raw_modules)]:
             setattr(module, name, _wrap(getattr(module, name), ours))
+    _wrap_method(tf.GradientTape, "gradient", _gradient)
+    _wrap_method(tf.autodiff.ForwardAccumulator, "_watch", _watch)
+    _wrap_method(tf.autodiff.ForwardAccumulator, "jvp", _jvp)

@@ -38,7 +38,7 @@ class _Windows:
         starts = []
         for axis, taken in enumerate(ranges):
             if axis in region.index_axes:
-                column = tf.cast(region.indices, tf.int64)
+                column = tf.cast(region.ids(), tf.int64)
                 if len(region.index_axes) > 1:
                     column = column[:, region.index_axes.index(axis)]
                 starts.append(_ids.along(column, listed.index(None), len(listed)))
@@ -129,6 +129,7 @@ def never(read: tf.Tensor) -> tf.Tensor:
 
     XLA writes in place only if every read of the array must come first, and otherwise copies it.
     """
+    read = tf.math.real(read)
     return (read < 0) & (read > 1)
 
 

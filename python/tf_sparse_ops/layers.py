@@ -31,7 +31,7 @@ class Embedding(keras.layers.Embedding):
             tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
         )
         if self.quantization_mode is None and not asynchronous:
-            ExactTable(self.weights[0])
+            ExactTable(_internals.table_weight(self))
 
     def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
         """Quantizes the table, as the stock layer does."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_ops import _pending
 from tf_sparse_ops._apply import Rows, Rule
 from tf_sparse_ops._ops import View, float64
 from tf_sparse_ops._protocols import SliceHandle
@@ -19,6 +20,8 @@ def lazy_adam(
     # Inside a strategy's update, `handle` is that of the copy being updated.
     shape, handle = tuple(var.shape), var.handle
     view = handle.fixed_view() if isinstance(handle, SliceHandle) else View.of(var)
+    if not isinstance(handle, SliceHandle):
+        _pending.before_read(var)
     rule = Rule(
         "Adam" if len(slots) == 2 else "AdamWithAmsgrad",
         {name: float64(value) for name, value in hyperparameters.items()},

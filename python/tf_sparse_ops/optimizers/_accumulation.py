@@ -13,8 +13,27 @@ from tf_sparse_ops._apply import Gradient, Rows, write_all
 from tf_sparse_ops._ops import widen
 
 
+class _Total(keras.Variable):
+    """A variable that tells when a checkpoint has given it a value."""
+
+    after_restore: Callable[[], None]
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
+        result = super()._restore_from_tensors(restored_tensors)
+        self.after_restore()
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name != "after_restore"}
+        return object.__new__, (_internals.KerasVariable,), state
+
+
 class Accumulator:
-    """Sums gradients in `total`, and lists the touched rows. All of its state is saved."""
+    """Sums gradients in `total`, and lists the touched rows. All of its state is saved.
+
+    A row is marked as listed only while it is in the list. Writes come in an order that keeps this
+    true after each of them, so that an interrupt cannot leave a row that is never updated again.
+    """
 
     def __init__(self, total: keras.Variable, axis: int, add_variable: Callable[..., Any]) -> None:
         self._total, self._axis = total, axis
@@ -24,25 +43,45 @@ class Accumulator:
             self._ids = add_variable([self._size], dtype="float64", name=f"{total.name}_ids")
             self._listed = add_variable([self._size], dtype="float32", name=f"{total.name}_listed")
             self._count = add_variable([], dtype="int64", name=f"{total.name}_count")
+        total.__class__, total.after_restore = _Total, self._after_restore
+        self._after_restore()
+
+    def _after_restore(self) -> None:
+        if _internals.restored_without(self._total, self._count):
+            self.relist()
+
+    def relist(self) -> None:
+        """Lists the rows whose sum is not zero, for a sum that came from a stock optimizer."""
+        total = _replicas.read(self._total)
+        others = [axis for axis in range(total.shape.rank) if axis != self._axis]
+        touched = tf.reshape(tf.reduce_any(tf.not_equal(total, 0), others), [-1])
+        ids = tf.cast(tf.where(touched)[:, 0], tf.float64)
+        self._ids.assign(tf.pad(ids, [[0, self._size - tf.size(ids)]]))
+        self._count.assign(tf.size(ids, tf.int64))
+        self._listed.assign(
+            tf.pad(tf.cast(touched, tf.float32), [[0, self._size - tf.size(touched)]])
+        )
 
     def add(self, gradient: Gradient) -> None:
         """Adds one step's gradient."""
         total, ids, listed = map(_replicas.view, (self._total, self._ids, self._listed))
         count = _replicas.local(self._count)
         if not isinstance(gradient, Rows):
-            total.write(widen(gradient), "add")
+            listed.write(tf.zeros([self._size]))
             ids.write(tf.range(self._size, dtype=tf.float64))
-            listed.write(tf.ones([self._size]))
             count.assign(self._size)
+            listed.write(tf.ones([self._size]))
+            total.write(widen(gradient), "add")
             return
-        gradient.within(total).write(widen(gradient.values), "add")
-        listed = listed.take(gradient.ids, padded=gradient.padded)
-        marks = listed.read()
-        new = _ids.is_first(gradient.ids) & tf.equal(marks, 0) & (listed.region.keys() >= 0)
+        marks = listed.take(gradient.ids, padded=gradient.padded)
+        new = _ids.is_first(gradient.ids) & tf.equal(marks.read(), 0) & (marks.region.keys() >= 0)
         places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
+        new &= places < self._size  # After an interrupt, a row may have been listed twice.
         ids.take(tf.where(new, places, -1), padded=True).write(gradient.ids, settled=True)
-        write_all([listed], [tf.ones_like(marks)])
         count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))
+        marks = listed.take(tf.where(new, gradient.ids, -1), padded=True)
+        marks.write(tf.ones_like(places, tf.float32), settled=True)
+        gradient.within(total).write(widen(gradient.values), "add")
 
     def fold(
         self, like: Gradient, steps: int, visit: Callable[[Gradient], Any], *, clear: bool

@@ -11,8 +11,9 @@ import tensorflow as tf
 from tf_sparse_ops import _rules
 from tf_sparse_ops._apply import Gradient, Rows, Rule
 from tf_sparse_ops._exact_table import ExactTable, table_of
-from tf_sparse_ops.optimizers._base import FusedOptimizer, Trained, register
+from tf_sparse_ops.optimizers._base import FusedOptimizer, register
 from tf_sparse_ops.optimizers._family import betas
+from tf_sparse_ops.optimizers._trained import Trained
 
 _USE_LAZY = 'or use sparse_mode="lazy".'
 
@@ -22,11 +23,15 @@ class _FusedAdam(FusedOptimizer):
 
     def __init__(self, *args: Any, sparse_mode: str = "lazy", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if sparse_mode not in ("lazy", "exact"):
-            raise ValueError(f'sparse_mode = {sparse_mode!r}, but it must be "lazy" or "exact".')
         self.sparse_mode = sparse_mode
+        self._check_mode()
+
+    def _check_mode(self) -> None:
+        mode = self.sparse_mode
+        if mode not in ("lazy", "exact"):
+            raise ValueError(f'sparse_mode = {mode!r}, but it must be "lazy" or "exact".')
         for option in ("amsgrad", "use_ema"):
-            if sparse_mode == "exact" and getattr(self, option):
+            if mode == "exact" and getattr(self, option):
                 raise ValueError(
                     f'sparse_mode="exact" cannot catch a row up under {option}. '
                     f"Turn that off, {_USE_LAZY}"
@@ -55,24 +60,32 @@ class _FusedAdam(FusedOptimizer):
             )
         return settings
 
-    def build(self, variables: Sequence[Any]) -> None:
-        """Creates the state for `variables`."""
-        if self.built:
-            return
-        tables = {i: table for i, v in enumerate(variables) if (table := self._table(v))}
-        for table in tables.values():
+    def _build(self, variables: list[Any]) -> None:
+        self._check_mode()
+        tables = {table: v for v in variables if (table := self._table(v))}
+        for table in tables:
             table.check_can_attach()
-        super().build(variables)
-        for i, table in tables.items():
-            slots = self._find(variables[i]).slots
+            self._settings()
+        super()._build(variables)
+        for table, variable in tables.items():
+            slots = self._find(variable).slots
             table.attach(self, slots["momentum"], slots["velocity"], self._settings())
+        self._built_mode = self.sparse_mode
 
     def _check(
         self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
     ) -> list[Any]:
         checks = super()._check(trained, gradients, variables)
+        self._check_mode()
+        if self.sparse_mode != self._built_mode:
+            raise ValueError(
+                "sparse_mode cannot change once the optimizer is built. Make a new one."
+            )
         if self.sparse_mode != "exact":
             return checks
+        tables = [table for table in map(table_of, variables) if table is not None]
+        if len(set(tables)) < len(tables):
+            raise ValueError("In exact mode a table takes one gradient in a step, but got two.")
         for variable, gradient in zip(variables, gradients, strict=True):
             table, name = table_of(variable), getattr(variable, "_path", variable.name)
             if table is None and isinstance(gradient, Rows):
@@ -87,13 +100,14 @@ class _FusedAdam(FusedOptimizer):
                     'updated then, and sparse_mode="lazy" already equals dense Adam: use that.'
                 )
             if table is not None:
+                table.check_constraint()
                 checks += table.check_owner(self, self._settings())
         return checks
 
-    def _before_update(self, trained: Trained, gradient: Gradient) -> None:
+    def _before_update(self, trained: Trained, gradient: Gradient, changed: Rows | None) -> None:
         table = self._table(trained.variable)
         if table is None:
-            super()._before_update(trained, gradient)
+            super()._before_update(trained, gradient, changed)
         else:
             table.begin_step(gradient)
 

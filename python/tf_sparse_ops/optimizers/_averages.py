@@ -2,87 +2,135 @@
 
 While a row of the variable stands still, its average closes in on it geometrically. So the average
 is advanced only just before the row changes, and for all rows before it is read or saved.
+
+A reader on another thread may do that at any moment. It reads the clock before the weights, while a
+step catches rows up, then changes them, and advances the clock last. So a reader that sees changed
+weights finds their rows caught up already, and leaves them alone.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _replicas
+from tf_sparse_ops import _ids, _internals, _library, _replicas, _rules
 from tf_sparse_ops._apply import Rows, write_all
-from tf_sparse_ops._ops import float64, widen
-from tf_sparse_ops._protocols import DeferredVariable
+from tf_sparse_ops._ops import View, float64, widen
+from tf_sparse_ops._pending import Work
+from tf_sparse_ops._region import Region, reshape
+from tf_sparse_ops._slice_variable import SliceVariable
 
 
 class Clock:
-    """Counts the steps of an average. It is not saved, since a saved average is current."""
+    """Counts the steps of an optimizer's averages. It is not saved: a saved average is current.
+
+    It holds the step, the step before which an average counts for nothing, and the momentum.
+    """
 
     def __init__(self, beside: Any) -> None:
         with _replicas.beside(beside):
-            self.now = tf.Variable(0.0, dtype=tf.float64, trainable=False)
-            # An average from before this step counts for nothing.
-            self.restart = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+            self._state = tf.Variable([0.0, 0.0, 0.0], dtype=tf.float64, trainable=False)
 
-    def tick(self, is_first_step: tf.Tensor) -> None:
+    def read(self, replica: int | None = None) -> list[tf.Tensor]:
+        """The three numbers."""
+        return tf.unstack(_replicas.read(self._state, replica))
+
+    def tick(self, is_first_step: tf.Tensor, momentum: Any) -> None:
         """Ends a step. After its first, Keras sets the average to the variable."""
-        now, restart = _replicas.read(self.now) + 1, _replicas.read(self.restart)
-        _replicas.local(self.now).assign(now)
-        _replicas.local(self.restart).assign(tf.where(is_first_step, now, restart))
+        now, restart, _ = self.read()
+        state = [now + 1, tf.where(is_first_step, now + 1, restart), float64(momentum)]
+        _replicas.local(self._state).assign(tf.stack(state))
 
 
 class Average:
     """Keeps `average` the moving average of `variable`, whose sparse updates are along `axis`."""
 
-    def __init__(
-        self,
-        variable: Any,
-        average: keras.Variable,
-        axis: int,
-        clock: Clock,
-        momentum: Callable[[], float],
-    ) -> None:
-        self._variable, self._average, self._axis = variable, average, axis
-        self._clock, self._momentum = clock, momentum
+    def __init__(self, variable: Any, average: keras.Variable, axis: int, clock: Clock) -> None:
+        self._variable, self._average, self._axis, self._clock = variable, average, axis, clock
+        # A row is one position on each axis up to `axis`.
+        self._rows = tuple(variable.shape)[: axis + 1]
         with _replicas.beside(average):
-            steps = tf.zeros(average.shape[axis : axis + 1], tf.float64)
-            self._row_steps = tf.Variable(steps, trainable=False)
-        DeferredVariable.adopt(average, self.catch_up)
+            self._row_steps = tf.Variable(tf.zeros(self._rows, tf.float64), trainable=False)
+        self._before_reads = Work(lambda _: self.catch_up_if_behind())
+        self._before_reads.attach(average)
+        self._before_writes: Work | None = None
 
-    def catch_up(self, rows: Rows | None = None) -> None:
-        """Brings `rows`, or all rows, up to the present."""
-        for replica in _replicas.each(self._average):
-            self._advance(rows, replica)
+    def guard_weights(self) -> None:
+        """From now on, rows catch up before anyone but this optimizer writes their weights."""
+        if self._before_writes is None:
+            self._before_writes = Work(self._catch_up_region, on_reads=False, owner=self._clock)
+            self._before_writes.attach(getattr(self._variable, "_origin", self._variable))
 
-    def catch_up_if_behind(self) -> None:
+    def _catch_up_region(self, region: Region | None) -> None:
+        if (
+            region is None
+            or self._axis
+            or not self._rows
+            or isinstance(self._variable, SliceVariable)
+        ):
+            self.catch_up_if_behind()
+        elif not region.is_empty:
+            ids = _ids.rows_of(region)
+            self.catch_up(Rows(ids, ids, padded=True))
+
+    def catch_up(self, rows: Rows | None = None) -> Any:
+        """Brings `rows`, or all rows, up to the present. Returns the op in a graph."""
+        return tf.group([self._advance(rows, replica) for replica in _replicas.each(self._average)])
+
+    def catch_up_if_behind(self) -> Any:
         """`catch_up` for all rows, skipped where every update so far was dense."""
-        behind = tf.reduce_any(_replicas.read(self._row_steps) < _replicas.read(self._clock.now))
-        tf.cond(behind, self.catch_up, lambda: None)
 
-    def _advance(self, rows: Rows | None, replica: int) -> None:
+        def advance() -> tf.Tensor:
+            with tf.control_dependencies([self.catch_up()]):
+                return tf.constant(True)
+
+        behind = tf.reduce_any(_replicas.read(self._row_steps) < self._clock.read()[0])
+        return tf.cond(behind, advance, lambda: tf.constant(False))
+
+    def _advance(self, rows: Rows | None, replica: int) -> Any:
+        if 0 in self._average.shape:
+            return tf.no_op()
         variable, average, row_steps = (
             _replicas.view(v, replica) for v in (self._variable, self._average, self._row_steps)
         )
+        clock, variable = self._clock.read(replica), variable.as_reals()
+        with tf.control_dependencies(clock):
+            weights = widen((variable if rows is None else rows.within(variable)).read())
+        width = math.prod(self._average.shape[len(self._rows) :])
+        weights = tf.reshape(weights, [-1, width])
+        if _internals.in_xla():
+            if rows is not None:
+                average, row_steps = rows.within(average), rows.within(row_steps)
+            since, old = row_steps.read(), average.read()
+            flat = tf.reshape(old, [-1, width]), weights, tf.reshape(since, [-1])
+            new = tf.reshape(_rules.average_catch_up(*flat, *clock), tf.shape(old))
+            return write_all([average, row_steps], [new, tf.maximum(since, clock[0])])
+        matrix = View(average.handle, average.dtype, Region.whole((math.prod(self._rows), width)))
         if rows is not None:
-            variable, average = rows.within(variable), rows.within(average)
-            row_steps = row_steps.take(rows.ids, padded=rows.padded)
-        now, since = _replicas.read(self._clock.now, replica), row_steps.read()
-        kept = float64(self._momentum()) ** (now - since)
-        kept = tf.where(since < _replicas.read(self._clock.restart, replica), float64(0), kept)
-        weights, old = widen(variable.read()), average.read()
-        if weights.shape.rank:
-            kept = _ids.along(kept, self._axis, weights.shape.rank)
-        new = tf.cast(kept, old.dtype) * old + tf.cast(1 - kept, old.dtype) * weights
-        # Rows that never moved must keep their bits when the average is written back.
-        new = tf.where(tf.equal(kept, 0) | tf.equal(old, weights), weights, new)
-        new = tf.where(tf.equal(kept, 1), old, new)
-        write_all([average, row_steps], [new, tf.fill(tf.shape(since), now)])
+            matrix = matrix.take(self._distinct_rows(rows.ids), padded=True)
+        return _library.load().resource_slice_average_catch_up(
+            matrix.handle,
+            row_steps.handle,
+            *clock,
+            reshape(weights, matrix.shape),
+            *matrix.region_inputs(),
+            **matrix.region.attrs,
+        )
+
+    def _distinct_rows(self, ids: tf.Tensor) -> tf.Tensor:
+        """The flat numbers of the rows at `ids`, with -1 for a repeat or an id out of range."""
+        *outer, size = self._rows
+        ids = tf.cast(ids, tf.int64)
+        wanted = _ids.is_first(ids) & (ids >= 0) & (ids < size)
+        starts = tf.range(math.prod(outer), dtype=tf.int64)[:, None] * size
+        return tf.reshape(tf.where(wanted, starts + ids, -1), [-1])
 
     def overwrite_variable(self) -> None:
         """Sets the variable to its average."""
         for replica in _replicas.each(self._average):
             self._advance(None, replica)
-            _replicas.view(self._variable, replica).write(_replicas.read(self._average, replica))
+            view = _replicas.view(self._variable, replica).as_reals()
+            view.write(_replicas.read(self._average, replica))

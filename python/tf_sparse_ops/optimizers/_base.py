@@ -12,31 +12,23 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _replicas, _xla
+from tf_sparse_ops import _ids, _internals, _pending, _replicas, _xla
 from tf_sparse_ops._apply import Gradient, Rows, Rule
-from tf_sparse_ops._exact_table import table_of
 from tf_sparse_ops._internals import OptimizerState
-from tf_sparse_ops._ops import arithmetic_type, float64, widen
+from tf_sparse_ops._ops import arithmetic_type, float64, real_shape, widen
+from tf_sparse_ops._region import Region
+from tf_sparse_ops._selection import Selection
 from tf_sparse_ops._slice_variable import SliceVariable
-from tf_sparse_ops.optimizers import _constraints, _preparation
+from tf_sparse_ops.optimizers import _constraints, _preparation, _refusals
 from tf_sparse_ops.optimizers._accumulation import Accumulator
 from tf_sparse_ops.optimizers._averages import Average, Clock
-from tf_sparse_ops.optimizers._preparation import map_values, moving_of, target_of
+from tf_sparse_ops.optimizers._checkpoints import ChecksRestores
+from tf_sparse_ops.optimizers._manifest import origin_of, slot_prefix
+from tf_sparse_ops.optimizers._preparation import label, map_values, moving_of, target_of
 from tf_sparse_ops.optimizers._saving import SavedState
+from tf_sparse_ops.optimizers._trained import Trained
 
 register = keras.saving.register_keras_serializable(package="tf_sparse_ops")
-
-
-@dataclasses.dataclass(eq=False)
-class Trained:
-    """A variable or fixed slice, with everything that is kept for it."""
-
-    variable: Any
-    axis: int = 0  # Along which sparse gradients come.
-    moves: bool = False  # Whether it is trained through a moving index set.
-    slots: dict[str, keras.Variable] = dataclasses.field(default_factory=dict)
-    average: Average | None = None
-    accumulator: Accumulator | None = None
 
 
 @dataclasses.dataclass
@@ -46,6 +38,8 @@ class _Book:
     trained: dict[str, Trained] = dataclasses.field(default_factory=dict)
     listed: list[Any] = dataclasses.field(default_factory=list)  # What `build` was given.
     clock: Clock | None = None
+    first_slot: int = 0  # How many variables the optimizer had before it was built.
+    was_traced: bool = False
     saved: SavedState = dataclasses.field(default_factory=SavedState)
 
 
@@ -58,7 +52,20 @@ def inherit_exclusions(optimizer: Any, variables: Sequence[Any]) -> None:
             OptimizerState(optimizer).inherit_exclusion(variable, ancestor)
 
 
-class FusedOptimizer(keras.optimizers.Optimizer):
+def _tensor_ids(variable: Any) -> Any:
+    return variable._selection.tensor_ids if isinstance(variable, SliceVariable) else None
+
+
+def _as_moving(fixed: SliceVariable) -> SliceVariable:
+    """The moving set that the arguments of `fixed` would have made in a `tf.function`."""
+    parent = fixed.parent
+    base = (
+        parent._region if isinstance(parent, SliceVariable) else Region.whole(tuple(parent.shape))
+    )
+    return SliceVariable(parent, Selection(base, _tensor_ids(fixed)), name=fixed._name)
+
+
+class FusedOptimizer(ChecksRestores):
     """Goes before a stock Keras optimizer in the bases, which keeps its arguments and its slots.
 
     Keras's own step cannot be reused: its weight decay, clipping, accumulation, averaging and
@@ -71,7 +78,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         """Shows the stock class's arguments to `help` and `inspect`."""
         super().__init_subclass__()
         cls.__signature__ = None
-        stock = next(base for base in cls.__mro__ if not issubclass(base, FusedOptimizer))
+        stock = next(base for base in cls.__mro__ if not issubclass(base, ChecksRestores))
         if cls.__module__.startswith(__package__):
             *named, keywords = inspect.signature(stock).parameters.values()
             own = [
@@ -83,6 +90,16 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._book = _Book()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "ema_momentum" and "_book" in vars(self):  # Waiting rows need the old one.
+            with _internals.creation_scope():
+                for average in self._averages():
+                    average.catch_up_if_behind()
+        super().__setattr__(name, value)
+
+    def _averages(self) -> list[Average]:
+        return [one.average for one in self._book.trained.values() if one.average is not None]
 
     def _slot_names(self) -> Sequence[str]:
         """What Keras calls the rule's slots, in the order of the op."""
@@ -96,7 +113,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         super().build(variables)
 
     def _slot_shape(self, variable: Any, name: str) -> Sequence[int]:
-        return tuple(variable.shape)
+        return real_shape(variable)
 
     def _var_key(self, variable: Any) -> str:
         return _internals.unique_id(target_of(variable))
@@ -106,44 +123,55 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         if self.built:
             return
         book = self._book
-        book.listed, book.trained = list(variables), {}
+        book.first_slot = len(self.variables)
+        try:
+            self._build(list(variables))
+            with _internals.creation_scope():
+                book.saved.finish(self, self._targets())
+        except BaseException:  # Such as an interrupt. Half of the state would be of no use.
+            self._unbuild()
+            raise
+
+    def _unbuild(self) -> None:
+        OptimizerState(self).unbuild(self._book.first_slot)
+        self._book.trained, self._book.clock = {}, None
+
+    def _build(self, variables: list[Any]) -> None:
+        book = self._book
+        book.listed, book.trained = variables, {}
         for variable in variables:
             moving = moving_of(variable)
             if moving is not None:
                 _internals.claim(variable)
             trained = Trained(target_of(variable), moving.axis if moving else 0, bool(moving))
             book.trained.setdefault(self._var_key(variable), trained)
-        targets = [trained.variable for trained in book.trained.values()]
+        targets = self._targets()
         inherit_exclusions(self, targets)
+        fewer_than_restored = self._check_awaited_restore(targets)
         with _internals.creation_scope():
             self._build_slots(targets)
             for trained in book.trained.values():
                 if "average" in trained.slots:
                     book.clock = book.clock or Clock(OptimizerState(self).calls)
-                    trained.average = Average(
-                        trained.variable,
-                        trained.slots["average"],
-                        trained.axis,
-                        book.clock,
-                        lambda: self.ema_momentum,
-                    )
+                    average = trained.slots["average"]
+                    trained.average = Average(trained.variable, average, trained.axis, book.clock)
                 if "gradient_accumulator" in trained.slots:
                     total = trained.slots["gradient_accumulator"]
                     trained.accumulator = Accumulator(total, trained.axis, self.add_variable)
-            book.saved.finish(self, targets)
+        if fewer_than_restored:
+            self._check_fewer_weights()
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> keras.Variable:
         """Adds a slot beside `reference_variable`. That of a 16-bit variable is float32."""
         name = name or "var"
-        prefix = getattr(reference_variable, "path", None) or reference_variable.name
         with _replicas.beside(reference_variable):
             slot = self.add_variable(
                 self._slot_shape(reference_variable, name),
                 initializer,
                 arithmetic_type(reference_variable.dtype).name,
-                name=f"{prefix}_{name}".replace("/", "_").replace(":", "_"),
+                name=f"{slot_prefix(reference_variable)}_{name}",
             )
         if trained := self._book.trained.get(self._var_key(reference_variable)):
             trained.slots[name] = slot
@@ -154,36 +182,55 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         """Updates the variables. A gradient may be a tensor, a `tf.IndexedSlices` or None."""
         if len(grads) == 0:
             return
-        if tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context():
-            raise RuntimeError("Call apply_gradients inside Strategy.run, not across replicas.")
-        grads, variables = self._pair(grads, trainable_variables)
+        _refusals.check_overrides(self)
+        pairs = self._pair(grads, trainable_variables)
+        # The scale variables of float8 layers are set to their gradient, and take no update.
+        scales = [
+            (_preparation.checked_dense(g, v), v)
+            for g, v in pairs
+            if getattr(v, "overwrite_with_gradient", False)
+        ]
+        pairs = [(g, v) for g, v in pairs if not getattr(v, "overwrite_with_gradient", False)]
+        variables = self._known_forms([variable for _, variable in pairs])
         trained = [self._find(variable) for variable in variables]
-        gradients = list(map(_preparation.normalize, grads, variables))
+        gradients = [
+            _preparation.normalize(g, v) for (g, _), v in zip(pairs, variables, strict=True)
+        ]
         checks = self._check(trained, gradients, variables)
+        self._book.was_traced |= not tf.executing_eagerly()
 
         if self.loss_scale_factor is not None:
             gradients = [
                 map_values(g, lambda x: widen(x) / self.loss_scale_factor) for g in gradients
             ]
-        if not self.gradient_accumulation_steps:
+        if trained and not self.gradient_accumulation_steps:
             gradients = _preparation.clip(self, gradients)
-        gradients = _preparation.all_reduce(gradients, [t.variable for t in trained])
-        calls = OptimizerState(self).calls
-        if _internals.replica_id() and not _replicas.is_mirrored(calls):
-            return  # The replicas share one copy, which the first has updated.
+        if trained:
+            gradients = _preparation.all_reduce(gradients, [t.variable for t in trained])
 
-        # A kernel checks its own ids, but no other write may start before that check either.
-        checks += [
-            _ids.checked(g.ids, t.variable.shape[g.axis], _replicas.local(t.variable).device)
-            for t, g in zip(trained, gradients, strict=True)
-            if isinstance(g, Rows)
-        ]
-        with tf.control_dependencies(checks):
-            self._step(trained, gradients)
+        # A kernel checks its own input, but no other write may start before that check either.
+        checks += [gradient for gradient, _ in scales]
+        for one, gradient, (given, _) in zip(trained, gradients, pairs, strict=True):
+            if isinstance(gradient, Rows):
+                size, device = (
+                    one.variable.shape[gradient.axis],
+                    _replicas.local(one.variable).device,
+                )
+                checks += [_ids.checked(gradient.ids, size, device), gradient.values]
+            elif not (isinstance(given, tf.Tensor) and given.shape.is_fully_defined()):
+                checks.append(gradient)
+        calls = OptimizerState(self).calls
+        with tf.control_dependencies([tf.group(checks)]):
+            if scales:
+                OptimizerState(self).overwrite_with_gradients(*zip(*scales, strict=True))
+            if _internals.replica_id() and not _replicas.is_mirrored(calls):
+                return  # The replicas share one copy, which the first has updated.
+            if trained:
+                self._step(trained, gradients)
             _replicas.local(calls).assign_add(1, read_value=False)
 
-    def _pair(self, grads: Sequence[Any], variables: Any) -> tuple[list[Any], list[Any]]:
-        """Builds if need be, and drops the pairs that take no update."""
+    def _pair(self, grads: Sequence[Any], variables: Any) -> list[tuple[Any, Any]]:
+        """Builds if need be, and returns each gradient that is not None with its variable."""
         if variables is None:
             if not self.built:
                 raise ValueError("Call build(variables) first, or pass the variables to apply.")
@@ -191,18 +238,64 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         variables = list(variables)
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
+        _refusals.check_placement(self, variables)
         if not self.built:
             with keras.name_scope(self.name, caller=self):
                 self.build(variables)
         pairs = list(zip(grads, variables, strict=True))
-        missing = [getattr(v, "_path", v.name) for g, v in pairs if g is None]
+        missing = [label(v) for g, v in pairs if g is None]
         if len(missing) == len(pairs):
             raise ValueError(f"No gradients provided for any variable: {missing}.")
         if missing:
             warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=2)
-        present = zip(*((g, v) for g, v in pairs if g is not None), strict=True)
-        grads, variables = OptimizerState(self).overwrite_with_gradients(*present)
-        return list(grads), list(variables)
+        return [(g, v) for g, v in pairs if g is not None]
+
+    def _known_forms(self, variables: list[Any]) -> list[Any]:
+        """`variables`, with each new slice at an eager tensor of ids as a moving index set.
+
+        A step that makes its slice from a batch gets a moving set in a `tf.function`. Run eagerly,
+        it gets a fixed slice, and only the second batch shows that the ids move.
+        """
+        known, forms = self._book.trained, []
+        for variable in variables:
+            form = variable
+            if (_tensor_ids(variable) or moving_of(variable)) and self._var_key(
+                variable
+            ) not in known:
+                earlier = [
+                    one.variable
+                    for one in known.values()
+                    if _tensor_ids(one.variable) and one.variable.parent is variable.parent
+                ]
+                form = next((other for other in earlier if other._digest == variable._digest), None)
+                if form is None:
+                    if len(earlier) == 1 and not self._book.was_traced:
+                        self._let_move(earlier[0])
+                        known = self._book.trained
+                    form = variable if moving_of(variable) else _as_moving(variable)
+            forms.append(form)
+        return forms
+
+    def _let_move(self, fixed: SliceVariable) -> None:
+        """Builds anew with state for the parent of `fixed`, and carries all state over."""
+        book, moving = self._book, _as_moving(fixed)
+        old_slots = self._find(fixed).slots
+        with _internals.creation_scope():
+            values = [tf.convert_to_tensor(v) for v in self.variables[book.first_slot :]]
+            self._unbuild()
+            self._build([moving if variable is fixed else variable for variable in book.listed])
+            trained = self._find(moving)
+            own = {id(slot) for slot in trained.slots.values()}
+            for variable, value in zip(self.variables[book.first_slot :], values, strict=True):
+                if id(variable) not in own and variable.shape == value.shape:
+                    variable.assign(value)
+            if "average" in trained.slots:  # That of a row which never moved is the row.
+                trained.slots["average"].assign(_replicas.view(trained.variable).as_reals().read())
+            for name, slot in trained.slots.items():
+                ids = moving._moving
+                SliceVariable(slot, indices=ids.source, axis=ids.axis).assign(old_slots[name])
+            if trained.accumulator is not None:
+                trained.accumulator.relist()
 
     def _find(self, variable: Any) -> Trained:
         trained = self._book.trained.get(self._var_key(variable))
@@ -218,18 +311,10 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
     ) -> list[Any]:
         """Raises for what cannot be done, before anything is. Returns ops that check the rest."""
-        for one, gradient, variable in zip(trained, gradients, variables, strict=True):
-            if moving_of(variable) and trained.count(one) > 1:
-                raise ValueError(
-                    f"{variable.name} is a moving index set, so no other may train the same parent "
-                    "in one step: rows in both would count twice. Join their indices."
-                )
-            keeps_rows = one.average is not None or one.accumulator is not None
-            if keeps_rows and isinstance(gradient, Rows) and gradient.axis != one.axis:
-                raise ValueError(
-                    f"With use_ema or gradient accumulation, {variable.name} takes ids only along "
-                    f"axis {one.axis}, which the optimizer was built for."
-                )
+        needed = [*self._slot_names(), *["average"] * bool(self.use_ema)]
+        needed += ["gradient_accumulator"] * bool(self.gradient_accumulation_steps)
+        _refusals.check_slots(trained, needed)
+        _refusals.check_gradients(trained, gradients, variables)
         return []
 
     def _step(self, trained: list[Trained], gradients: list[Gradient]) -> None:
@@ -245,23 +330,39 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                 one.accumulator.add(gradient)  # type: ignore[union-attr]
             update = functools.partial(self._update_accumulated, trained, gradients, iterations)
             _xla.run_if(tf.equal((calls + 1) % steps, 0), update)
+        if self._book.clock is not None and self.use_ema:
+            self._advance_averages(self._book.clock, trained, gradients, iterations)
 
-        if self._book.clock is not None:
-            self._book.clock.tick(tf.equal(iterations, 0))
-            for one, gradient in zip(trained, gradients, strict=True):
-                if one.average is not None and not isinstance(gradient, Rows):
-                    one.average.catch_up()
-            if self.ema_overwrite_frequency:
-                due = tf.equal((iterations + 1) % self.ema_overwrite_frequency, 0)
-                _xla.run_if(due, self._overwrite_with_averages)
+    def _advance_averages(
+        self, clock: Clock, trained: list[Trained], gradients: list[Gradient], iterations: tf.Tensor
+    ) -> None:
+        # A graph runs ops on one variable in order, so each of these follows that one's update.
+        handles = (
+            [] if _internals.in_xla() else [_replicas.view(t.variable).handle for t in trained]
+        )
+        updated = [tf.raw_ops.VarIsInitializedOp(resource=handle) for handle in handles]
+        with tf.control_dependencies([tf.group(updated)]):
+            clock.tick(tf.equal(iterations, 0), self.ema_momentum)
+        dense = {one for one, g in zip(trained, gradients, strict=True) if not isinstance(g, Rows)}
+        for one in self._book.trained.values():
+            if one.average is None:
+                continue
+            if one in dense or tf.is_tensor(self.ema_momentum):  # A tensor may change unseen.
+                one.average.catch_up()
+            else:
+                one.average.guard_weights()
+        if self.ema_overwrite_frequency:
+            due = tf.equal((iterations + 1) % self.ema_overwrite_frequency, 0)
+            _xla.run_if(due, self._overwrite_with_averages)
 
     def _begin_update(
         self, trained: list[Trained], iterations: tf.Tensor
     ) -> tuple[Rule, list[Any]]:
         """The rule, and the weight decay of each variable."""
         rule = self._rule(float64(self.learning_rate), float64(iterations) + 1)
-        none, some = float64(0), float64(0 if self.weight_decay is None else self.weight_decay)
-        state = OptimizerState(self)
+        if self.weight_decay is None:
+            return rule, [float64(0)] * len(trained)
+        none, some, state = float64(0), float64(self.weight_decay), OptimizerState(self)
         return rule, [some if state.decays(one.variable) else none for one in trained]
 
     def _update_accumulated(
@@ -283,43 +384,47 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         for one, fold, clipper, decay in zip(trained, folds, clippers, decays, strict=True):
             fold(functools.partial(update, one, clipper, decay), clear=True)
             self._end_update(one, rule, decay)
+        updated = set(trained)
         for other in self._book.trained.values():
-            if other.accumulator is not None and other not in trained:
+            if other.accumulator is not None and other not in updated:
                 other.accumulator.clear()
 
     def _update(self, trained: Trained, gradient: Gradient, rule: Rule, decay: tf.Tensor) -> None:
         """Decays, updates and constrains what `gradient` is for."""
-        self._before_update(trained, gradient)
         view, constraint = _replicas.view(trained.variable), trained.variable.constraint
         rows = gradient if isinstance(gradient, Rows) else None
         # A fixed slice is constrained whole, and so is a variable whose rows are tied together.
-        is_slice = isinstance(trained.variable, SliceVariable)
-        whole = rows is None or (
-            constraint is not None
+        if (
+            rows is not None
+            and constraint is not None
             and not trained.moves
-            and (is_slice or _constraints.spans(constraint, rows))
-        )
-        changed = None if whole else rows
-        if trained.average is not None:
-            if changed is None:
-                trained.average.catch_up_if_behind()
-            else:
-                trained.average.catch_up(changed)
-        slots = [_replicas.view(trained.slots[name]) for name in self._slot_names()]
-        rule.apply(view, slots, gradient, decay)
-        if constraint is not None and changed is None:
-            view.write(constraint(view.read()), settled=True)
-        elif constraint is not None and changed is not None:
-            origin = getattr(trained.variable, "_origin", trained.variable)
-            _constraints.apply_to_rows(origin.constraint, changed.within(view), changed)
-
-    def _before_update(self, trained: Trained, gradient: Gradient) -> None:
-        """An exact optimizer that trained this table may have left steps pending."""
-        if table := table_of(getattr(trained.variable, "_origin", trained.variable)):
-            view = _replicas.view(trained.variable)
-            table.catch_up_region(
-                (gradient.within(view) if isinstance(gradient, Rows) else view).region
+            and (
+                isinstance(trained.variable, SliceVariable)
+                or _constraints.spans(constraint, rows.axis, len(view.shape))
             )
+        ):
+            rows = None
+        self._before_update(trained, gradient, rows)
+        caught_up = []
+        if trained.average is not None:
+            average = trained.average
+            caught_up = [average.catch_up_if_behind() if rows is None else average.catch_up(rows)]
+        slots = [_replicas.view(trained.slots[name]) for name in self._slot_names()]
+        with tf.control_dependencies(caught_up):
+            rule.apply(view.as_reals(), slots, gradient, decay)
+        if constraint is not None and rows is None:
+            view.write(constraint(view.read()), settled=True)
+        elif constraint is not None and rows is not None:
+            _constraints.apply_to_rows(origin_of(trained.variable).constraint, view, rows)
+
+    def _before_update(self, trained: Trained, gradient: Gradient, changed: Rows | None) -> None:
+        """Finishes what other optimizers have deferred on the rows that will change, or on all."""
+        origin = origin_of(trained.variable)
+        if _pending.has_work(origin):
+            view = _replicas.view(trained.variable)
+            region = (view if changed is None else changed.within(view)).region
+            _pending.before_read(origin, region)
+            _pending.before_write(origin, region, writer=self._book.clock)
 
     def _end_update(self, trained: Trained, rule: Rule, decay: tf.Tensor) -> None:
         """Called once per update for each variable, after `_update` has covered its gradient."""
@@ -332,7 +437,24 @@ class FusedOptimizer(keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Any = None) -> None:
         """Ends training, as `fit` does: with `use_ema`, sets each variable to its average."""
-        self._overwrite_with_averages(var_list)
+        if self.use_ema:
+            self._overwrite_with_averages(var_list)
+
+    def _list_accumulated_rows(self) -> None:
+        for trained in self._book.trained.values():
+            if trained.accumulator is not None:
+                trained.accumulator.relist()
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Sets `variables`, all or none. The values may come from the stock optimizer."""
+        for variable, value in zip(self.variables, weights, strict=False):
+            if tuple(variable.shape) != tuple(value.shape):
+                raise ValueError(
+                    f"{variable.path} has shape {variable.shape}, but its value has {value.shape}."
+                )
+        super().set_weights(weights)
+        if len(weights) < len(self.variables):
+            self._list_accumulated_rows()
 
     def _targets(self) -> list[Any]:
         return [trained.variable for trained in self._book.trained.values()]

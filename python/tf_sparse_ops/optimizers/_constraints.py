@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_sparse_ops import _ids, _internals, _padding
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._ops import View
+from tf_sparse_ops._region import NEW_AXIS, move_axis, reshape, sizes_of
 
 _IGNORE_ROWS_OF_ZEROS = (
     keras.constraints.MaxNorm,
@@ -19,27 +20,41 @@ _IGNORE_ROWS_OF_ZEROS = (
 )
 
 
-def spans(constraint: Any, rows: Rows) -> bool:
-    """Whether a Keras norm constraint ties the touched rows to the others."""
+def spans(constraint: Any, axis: int, rank: int) -> bool:
+    """Whether a Keras norm constraint ties together the positions along `axis`."""
     axes = tf.nest.flatten(getattr(constraint, "axis", []))
-    return any(axis is None or axis % rows.values.shape.rank == rows.axis for axis in axes)
+    return any(other is None or other % rank == axis for other in axes)
 
 
-def apply_to_rows(constraint: Any, view: View, rows: Rows) -> None:
-    """Constrains `view`, which is the part of a variable that `rows` are for."""
+def apply_to_rows(constraint: Any, target: View, rows: Rows) -> None:
+    """Constrains the part of `target` that `rows` are for, shown with the parent's axes."""
+    view, region = rows.within(target), target.region
+    values, axis = view.read(), rows.axis
+    kind = region.axes[axis]
+    has_parents_axes = (
+        region.is_box and (kind >= 0 or region.axes.count(kind) == 1) and kind != NEW_AXIS
+    )
+    if has_parents_axes:
+        axis = kind if kind >= 0 else region.index_axes[0]
+        sizes = region.op_shape()
+        sizes[region.op_axes.index(kind if kind >= 0 else None)] = sizes_of(rows.ids)[0]
+        moves = (region.position, region.index_axes[0]) if region.index_axes else (0, 0)
+        values = move_axis(reshape(values, sizes), *moves)
 
     def constrain(values: tf.Tensor) -> tf.Tensor:
         if _internals.in_xla() and rows.padded and type(constraint) not in _IGNORE_ROWS_OF_ZEROS:
-            return _without_padding(constraint, values, view.region.keys() >= 0, rows.axis)
+            inside = (rows.ids >= 0) & (rows.ids < region.shape[rows.axis])
+            return _without_padding(constraint, values, inside, axis)
         return constraint(values)
 
-    values = view.read()
-    if spans(constraint, rows):  # A repeated row must count once towards a norm.
-        first = _ids.along(_ids.is_first(rows.ids), rows.axis, values.shape.rank)
+    if spans(constraint, axis, values.shape.rank):  # A repeated row must count once towards a norm.
+        first = _ids.along(_ids.is_first(rows.ids), axis, values.shape.rank)
         values = constrain(tf.where(first, values, tf.zeros_like(values)))
-        values = _ids.gather_along(values, _ids.first_positions(rows.ids), rows.axis)
+        values = _ids.gather_along(values, _ids.first_positions(rows.ids), axis)
     else:
         values = constrain(values)
+    if has_parents_axes:
+        values = reshape(move_axis(values, *moves[::-1]), view.shape)
     view.write(values, settled=True)
 
 

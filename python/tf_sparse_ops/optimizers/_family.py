@@ -9,9 +9,10 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_ops import _replicas
-from tf_sparse_ops._apply import Rule
-from tf_sparse_ops._ops import arithmetic_type, float64
+from tf_sparse_ops._apply import Gradient, Rows, Rule
+from tf_sparse_ops._ops import arithmetic_type, float64, real_shape
 from tf_sparse_ops.optimizers._base import FusedOptimizer, register
+from tf_sparse_ops.optimizers._trained import Trained
 
 
 def betas(optimizer: Any) -> dict[str, tf.Tensor]:
@@ -99,7 +100,18 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
         return ["accumulator"]
 
     def _slot_shape(self, variable: Any, name: str) -> Sequence[int]:
-        return tuple(variable.shape)[: 1 if name == "accumulator" else None]
+        return tuple(variable.shape)[:1] if name == "accumulator" else real_shape(variable)
+
+    def _check(
+        self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
+    ) -> list[Any]:
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if isinstance(gradient, Rows) and gradient.axis != 0:
+                raise ValueError(
+                    f"RowwiseAdagrad has state by row, so it takes ids only along axis 0, but "
+                    f"{variable.name} has them along axis {gradient.axis}."
+                )
+        return super()._check(trained, gradients, variables)
 
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
         return Rule("RowwiseAdagrad", {"lr": lr, "epsilon": float64(self.epsilon)})

@@ -5,14 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from tf_sparse_ops import _gradients, _shapes
 from tf_sparse_ops._apply import Gradient, Rows
-from tf_sparse_ops._ops import FLOAT_TYPES, arithmetic_type, bad_input, float64, widen
+from tf_sparse_ops._ops import arithmetic_type, float64, is_trainable, real_shape, to_reals, widen
 from tf_sparse_ops._region import move_axis
-from tf_sparse_ops._slice_variable import Moving, SliceVariable
+from tf_sparse_ops._selection import Moving
+from tf_sparse_ops._slice_variable import SliceVariable
 
 Transform = Callable[[tf.Tensor], tf.Tensor]
+
+
+def label(variable: Any) -> str:
+    """What a message or a file calls `variable`."""
+    return str(variable.path if isinstance(variable, keras.Variable) else variable.name)
 
 
 def moving_of(variable: Any) -> Moving | None:
@@ -25,27 +33,42 @@ def target_of(variable: Any) -> Any:
     return variable.parent if moving_of(variable) else variable
 
 
+def checked_dense(gradient: Any, variable: Any) -> tf.Tensor:
+    """`gradient` as a tensor, once it is known to have the shape of `variable`."""
+    if isinstance(gradient, tf.SparseTensor):
+        gradient = tf.sparse.to_dense(gradient)
+    gradient = tf.convert_to_tensor(gradient, dtype_hint=tf.as_dtype(variable.dtype))
+    if not gradient.shape.is_compatible_with(variable.shape):
+        raise _shapes.bad_input(
+            f"The gradient has shape {gradient.shape}, but {variable.name} has shape "
+            f"{tf.TensorShape(variable.shape)}."
+        )
+    return _shapes.ensure(gradient, variable.shape)
+
+
 def normalize(gradient: Any, variable: Any) -> Gradient:
-    """A checked tensor or `Rows` for `target_of(variable)`."""
+    """A checked tensor or `Rows` for `target_of(variable)`. Complex numbers become pairs."""
     moving, dtype = moving_of(variable), tf.as_dtype(variable.dtype)
-    if isinstance(gradient, tf.IndexedSlices) and moving is None:
-        gradient = Rows.of(gradient, tuple(variable.shape))
-    else:
-        if isinstance(gradient, tf.SparseTensor):
-            gradient = tf.sparse.to_dense(gradient)
-        gradient = tf.convert_to_tensor(gradient, dtype_hint=dtype)
-        if not gradient.shape.is_compatible_with(variable.shape):
-            raise bad_input(
-                f"The gradient has shape {gradient.shape}, but {variable.name} has shape "
-                f"{tf.TensorShape(variable.shape)}."
-            )
+    if not is_trainable(dtype):
+        raise _shapes.bad_input(f"{variable.name} has dtype {dtype.name}, which cannot be trained.")
     if moving is not None:
         shape, axis = tuple(variable.parent.shape), moving.axis
-        gradient = Rows.along(axis, gradient, moving.ids(shape[axis]), shape)
-    if dtype not in FLOAT_TYPES:
-        raise bad_input(f"{variable.name} has dtype {dtype.name}, which cannot be trained.")
-    wide = arithmetic_type(dtype)
-    return map_values(gradient, lambda x: x if x.dtype == dtype else tf.cast(x, wide))
+        gradient = Rows.along(
+            axis, checked_dense(gradient, variable), moving.ids(shape[axis]), shape
+        )
+    elif _gradients.is_dense(gradient):
+        gradient = checked_dense(gradient, variable)
+    else:
+        gradient = Rows.of(gradient, tuple(variable.shape))
+
+    def convert(values: tf.Tensor) -> tf.Tensor:
+        if values.dtype.is_complex and not dtype.is_complex:
+            raise _shapes.bad_input(f"{variable.name} is real, but its gradient is complex.")
+        if dtype.is_complex:
+            return to_reals(tf.cast(values, dtype))
+        return values if values.dtype == dtype else tf.cast(values, arithmetic_type(dtype))
+
+    return map_values(gradient, convert)
 
 
 def map_values(gradient: Gradient, transform: Transform) -> Gradient:
@@ -79,9 +102,9 @@ def clippers(optimizer: Any, norms: Sequence[Callable[[], tf.Tensor]]) -> list[T
 
     if not clips(optimizer):
         return [lambda x: x] * len(norms)
-    if optimizer.clipnorm:
+    if optimizer.clipnorm and optimizer.clipnorm > 0:
         return [scale_by(factor(optimizer.clipnorm, norm())) for norm in norms]
-    if optimizer.global_clipnorm:
+    if optimizer.global_clipnorm and optimizer.global_clipnorm > 0:
         total = tf.add_n([norm() for norm in norms])
         # As in Keras, a norm that is not finite makes every gradient NaN.
         return [scale_by(factor(optimizer.global_clipnorm, total) + (total - total))] * len(norms)
@@ -105,7 +128,7 @@ def all_reduce(gradients: list[Gradient], targets: Sequence[Any]) -> list[Gradie
     sent = []
     for gradient, target in zip(gradients, targets, strict=True):
         if isinstance(gradient, Rows):
-            shape = list(target.shape)
+            shape = list(real_shape(target))
             shape.insert(0, shape.pop(gradient.axis))
             values, ids = (
                 move_axis(gradient.values, gradient.axis, 0),

@@ -1,78 +1,231 @@
-"""Saves optimizer state in `.keras` and `.weights.h5` files, with the regions that it is for."""
+"""Saves and loads an optimizer's state in `.keras` and `.weights.h5` files."""
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
+from tf_sparse_ops import _internals
 from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops.optimizers._manifest import Manifest
 
 _REGIONS = "regions"
+_MANIFEST = "manifest"
+_COUNTERS = ("iteration", "learning_rate")
 _WITHOUT_STATE = "load the weights alone: before compiling, or with compile=False."
+# The variables by which ours list the rows of an accumulated gradient. Stock files have none.
+_LISTS = tuple(f"_gradient_accumulator_{name}" for name in ("ids", "listed", "count"))
 
 
-def _digests(variables: list[Any]) -> Any:
+class _MisfitError(ValueError):
+    """State that does not fit. If `skippable`, Keras would warn and go on."""
+
+    def __init__(self, message: str, *, skippable: bool = False) -> None:
+        super().__init__(message)
+        self.skippable = skippable
+
+
+@dataclasses.dataclass
+class _Saved:
+    """An optimizer's entry in a file. Format 1 and stock Keras write no manifest."""
+
+    values: list[Any]
+    digests: Any
+    manifest: Manifest | None
+    weights_are_loaded: bool
+
+    @staticmethod
+    def read(store: Any) -> _Saved:
+        keys, path, manifest = list(store.keys()), _internals.entry_path(store), None
+        values = [np.asarray(store[str(i)]) for i in range(len(keys) - (_REGIONS in keys))]
+        digests = np.asarray(store[_REGIONS] if _REGIONS in keys else [], np.uint64)
+        if path is not None:
+            if "json" in list(store.get(f"{path}/{_MANIFEST}").keys()):
+                manifest = Manifest.from_array(np.asarray(store["json"]))
+            store.get(path)
+        # Keras loads a model's attributes in alphabetical order: `layers`, and then `optimizer`.
+        return _Saved(values, digests, manifest, "optimizer" in (path or "").split("/"))
+
+    def write(self, store: Any) -> None:
+        for i, value in enumerate(self.values):
+            store[str(i)] = value
+        if len(self.digests):
+            store[_REGIONS] = self.digests
+        # It has an entry of its own, so that a stock optimizer can load the rest.
+        if self.manifest is not None and (path := _internals.entry_path(store)) is not None:
+            store.make(f"{path}/{_MANIFEST}")["json"] = self.manifest.to_array()
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it was saved before its optimizer was built."""
+        if self.manifest is not None:
+            return not self.manifest.weights
+        shapes = [value.shape for value in self.values]
+        return shapes in ([()], [(), ()]) and not self.values[0] and not len(self.digests)
+
+
+def _digests(variables: Sequence[Any]) -> Any:
     digests = [int(v._digest, 16) for v in variables if isinstance(v, SliceVariable)]
     return np.array(digests, np.uint64)
 
 
 class SavedState:
-    """Stores variables by position, as Keras does, plus a digest of each slice's region.
+    """Loads all of an optimizer's state or none, each slot for the weight that it was saved for.
 
     State that comes before the optimizer is built waits for that. State that does not fit is an
-    error where slices are involved. Otherwise it is skipped with a warning, as in Keras, so that a
-    model still loads after a layer was frozen or grown.
+    error where slices are involved, or where Keras would give it to other weights. Otherwise it is
+    skipped with a warning, as in Keras, so that a model still loads after a layer has grown.
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[str, Any] = {}
-        self._early = 0  # How many variables were loaded before the others came to wait.
+        self._waiting: _Saved | None = None
+        # The counters and learning rates are loaded at once, so that later changes to them stay.
+        # For each, this has the variable, its value before, and its place in the file.
+        self._early: list[tuple[keras.Variable, Any, int]] = []
 
-    def save(self, optimizer: Any, trained: list[Any], store: Any) -> None:
+    def save(self, optimizer: Any, trained: Sequence[Any], store: Any) -> None:
         """Writes the state of `optimizer`, which was built for `trained`."""
-        state = self._waiting | {str(i): v.numpy() for i, v in enumerate(optimizer.variables)}
-        if len(digests := _digests(trained)):
-            state[_REGIONS] = digests
-        for key, value in state.items():
-            store[key] = value
-
-    def load(self, optimizer: Any, trained: list[Any], store: Any, skip: int = 0) -> None:
-        """Undoes `save`, but for the first `skip` variables."""
-        keys, variables, self._waiting = list(store.keys()), optimizer.variables, {}
-        saved = [tuple(store[str(i)].shape) for i in range(len(keys) - (_REGIONS in keys))]
-        needed = [tuple(variable.shape) for variable in variables]
-        digests = _digests(trained)
-        if not optimizer.built and saved[: len(needed)] == needed:
-            # The counter and the learning rate are loaded now, so that later changes to them stay.
-            self._waiting = {key: np.array(store[key]) for key in keys}
-            self._early = len(variables)
-        elif saved in ([()], [(), ()]) and not np.array(store["0"]):
-            variables = variables[: len(saved)]  # Saved before its first step.
-        elif optimizer.built and not np.array_equal(
-            store[_REGIONS] if _REGIONS in keys else [], digests
-        ):
-            raise ValueError(
-                f"The saved state of {optimizer.name} is for other regions than those it trains. "
-                f"Make the same slices, or {_WITHOUT_STATE}"
-            )
-        elif saved != needed:
-            problem = (
-                f"The saved state of {optimizer.name} has shapes {saved}, but it needs {needed}."
-            )
-            if _REGIONS in keys:
-                raise ValueError(
-                    f"{problem} Use the same optimizer and options, or {_WITHOUT_STATE}"
-                )
-            warnings.warn(f"{problem} It starts afresh.", stacklevel=2)
-            if skip:  # Bias correction must not take empty slots for old ones.
-                variables[0].assign(0)
+        if self._waiting is not None:
+            values = list(self._waiting.values)
+            for variable, _, place in self._early:
+                values[place] = variable.numpy()
+            dataclasses.replace(self._waiting, values=values).write(store)
             return
-        for i, variable in list(enumerate(variables))[skip:]:
-            variable.assign(store[str(i)])
+        variables = optimizer.variables
+        manifest = Manifest.of(variables, trained, with_values=True)
+        _Saved([v.numpy() for v in variables], _digests(trained), manifest, True).write(store)
 
-    def finish(self, optimizer: Any, trained: list[Any]) -> None:
+    def load(self, optimizer: Any, trained: Sequence[Any], store: Any) -> None:
+        """Undoes `save`."""
+        saved, variables = _Saved.read(store), optimizer.variables
+        self._waiting, self._early = None, []
+        if optimizer.built:
+            self._load(optimizer, trained, saved)
+            return
+        if not saved.is_untrained:
+            self._waiting = dataclasses.replace(saved, weights_are_loaded=True)
+        places = _early_places(variables, saved)
+        self._early = [(variables[i], variables[i].numpy(), place) for i, place in places.items()]
+        for variable, _, place in self._early:
+            variable.assign(saved.values[place])
+
+    def finish(self, optimizer: Any, trained: Sequence[Any]) -> None:
         """Loads what has waited for `optimizer` to be built."""
-        if self._waiting:
-            self.load(optimizer, trained, self._waiting, self._early)
+        if self._waiting is not None:
+            self._load(optimizer, trained, self._waiting)
+        self._waiting, self._early = None, []
+
+    def _load(self, optimizer: Any, trained: Sequence[Any], saved: _Saved) -> None:
+        variables, early = optimizer.variables, self._early
+        self._waiting, self._early = None, []
+        try:
+            places = _places(optimizer, trained, saved)
+        except _MisfitError as error:
+            for variable, before, place in early:
+                if np.array_equal(variable.numpy(), saved.values[place]):
+                    variable.assign(before)
+            problem = f"The saved state of {optimizer.name} {error}"
+            if not error.skippable:
+                raise ValueError(
+                    f"{problem} Use the same slices, trainable weights and optimizer, or "
+                    f"{_WITHOUT_STATE}"
+                ) from None
+            outcome = "keeps its state" if variables[0].numpy() else "starts afresh"
+            warnings.warn(f"{problem} None of it is loaded, and it {outcome}.", stacklevel=2)
+            return
+        loaded = {id(variable) for variable, _, _ in early}
+        for i, place in places.items():
+            if id(variables[i]) not in loaded:
+                variables[i].assign(saved.values[place])
+        if len(places) < len(variables):
+            list_accumulated_rows(optimizer)
+
+
+def list_accumulated_rows(optimizer: Any) -> None:
+    """Completes state that came from a stock optimizer."""
+    if hasattr(optimizer, "_list_accumulated_rows"):
+        optimizer._list_accumulated_rows()
+
+
+def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[int, int]:
+    """Where the file has the variables of an optimizer that is not built."""
+    if saved.manifest is None:
+        fits = [value.shape for value in saved.values[: len(variables)]] == [()] * len(variables)
+        return {i: i for i in range(len(variables) * fits)}
+    places = {key: place for place, key in enumerate(saved.manifest.keys)}
+    keys = Manifest.of(variables, [], with_values=False).keys
+    return {i: places[key] for i, key in enumerate(keys) if key in places}
+
+
+def _places(optimizer: Any, trained: Sequence[Any], saved: _Saved) -> dict[int, int]:
+    """Where the file has each variable of a built optimizer."""
+    variables, has_slices = optimizer.variables, bool(len(saved.digests))
+    needed = {i: v for i, v in enumerate(variables) if not v.name.endswith(_LISTS)}
+    shapes = [value.shape for value in saved.values]
+    if saved.is_untrained:
+        if variables[0].numpy():
+            raise _MisfitError("is from before its first step, and holds no slots.", skippable=True)
+        return {i: i for i in range(min(len(shapes), 2)) if variables[i].name in _COUNTERS}
+    by_position = next(
+        (
+            dict(zip(wanted, range(len(shapes)), strict=True))
+            for wanted in (range(len(variables)), needed)
+            if [tuple(variables[i].shape) for i in wanted] == shapes
+        ),
+        None,
+    )
+    other_regions = _MisfitError("is for other regions than those it trains.")
+    other_shapes = _MisfitError(
+        f"has shapes {shapes}, but it needs {[tuple(v.shape) for v in variables]}.",
+        skippable=not has_slices,
+    )
+    if saved.manifest is None:
+        if not np.array_equal(saved.digests, _digests(trained)):
+            raise other_regions
+        if by_position is None:
+            raise other_shapes
+        return by_position
+
+    live = Manifest.of(variables, trained, with_values=saved.weights_are_loaded)
+    live, known = live.in_terms_of(saved.manifest), set(saved.manifest.parts)
+    for position, digest in live.parts:
+        if position < 0:
+            raise _MisfitError(
+                f"has none for {live.weights[-1 - position].path}, which was not trained then.",
+                skippable=not (has_slices or digest or by_position),
+            )
+        if (position, digest) not in known:
+            raise other_regions
+    kept = {position for position, _ in live.parts}
+    if any(position in kept for position, _ in known - set(live.parts)):
+        raise other_regions
+    in_file = {key: place for place, key in enumerate(saved.manifest.keys)}
+    places = {i: in_file[key] for i, key in enumerate(live.keys) if key in in_file}
+    unused = in_file.keys() - live.keys
+    if (
+        not needed.keys() <= places.keys()
+        or any(shapes[place] != tuple(variables[i].shape) for i, place in places.items())
+        or any(
+            (part is None or part[0] in kept) and not f"_{role}".endswith(_LISTS)
+            for part, role, _ in unused
+        )
+    ):
+        raise other_shapes
+    if frozen := sorted(
+        {
+            saved.manifest.weights[part[0]].path
+            for part, _, _ in unused
+            if part and part[0] not in kept
+        }
+    ):
+        warnings.warn(
+            f"The saved state of {optimizer.name} for {frozen} is not loaded, as they are not "
+            "trained now. If they are trained again, their state starts afresh.",
+            stacklevel=2,
+        )
+    return places

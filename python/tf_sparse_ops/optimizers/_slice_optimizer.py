@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _ids, _internals
+from tf_sparse_ops import _gradients, _ids, _internals, _shapes
 from tf_sparse_ops._apply import Rows
 from tf_sparse_ops._distributed import ShardedSlice
+from tf_sparse_ops._overlaps import RegionIndex
 from tf_sparse_ops._region import Region
+from tf_sparse_ops._selection import Selection
 from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops.optimizers import _identity, _refusals
 from tf_sparse_ops.optimizers._base import inherit_exclusions, register
-from tf_sparse_ops.optimizers._saving import SavedState
+from tf_sparse_ops.optimizers._checkpoints import ChecksRestores
+from tf_sparse_ops.optimizers._identity import Weight
+from tf_sparse_ops.optimizers._preparation import label, moving_of, target_of
+from tf_sparse_ops.optimizers._saving import SavedState, list_accumulated_rows
+from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 
 @dataclasses.dataclass
@@ -24,51 +30,55 @@ class _Book:
     """Holds what neither Keras nor TensorFlow should track a second time."""
 
     slices: list[Any]  # Until `build`, those from a config are dicts.
+    saved_weights: list[Weight] = dataclasses.field(default_factory=list)  # Those of a config.
     weights: list[Any] = dataclasses.field(default_factory=list)
     trained: list[Any] = dataclasses.field(default_factory=list)  # What `inner` was built for.
     by_weight: dict[str, list[SliceVariable]] = dataclasses.field(default_factory=dict)
     saved: SavedState = dataclasses.field(default_factory=SavedState)
 
 
-def _label(weight: Any) -> str:
-    return str(weight.path if isinstance(weight, keras.Variable) else weight.name)
+def _overlap(group: list[SliceVariable]) -> tuple[int, int] | None:
+    """The positions of two slices of one weight that share an element, or may as they move."""
+    if len(group) == 1:
+        return None
+    for i, part in enumerate(group):
+        if moving_of(part):
+            return (0, i) if i else (0, 1)
+    return RegionIndex([part._region for part in group]).first_overlap()
 
 
-def _overlap(first: SliceVariable, second: SliceVariable) -> bool:
-    if first._moving is not None or second._moving is not None:
-        return True
-    with _internals.eager_mode():
-        return _gradients.overlap(first._region, second._region)
+def _revive(configs: list[Any], saved: list[Weight], weights: list[Any]) -> list[SliceVariable]:
+    """Makes the slices that `configs` describe. `saved` lists the weights trained then."""
+    live = [Weight.of(weight, with_values=False) for weight in weights]
+    now_at = {then: now for now, then in _identity.pair(saved, live).items()}
 
+    def revive(config: dict[str, Any]) -> SliceVariable:
+        region, position = Region.from_config(config["region"]), config["position"]
+        found = [i for i, weight in enumerate(live) if weight.shape == region.parent_shape]
+        if saved and position is not None:
+            found = [now_at[position]] if position in now_at else []
+        elif position is not None:  # Format 1 has no list, so a name that is kept goes first.
+            named = [
+                i for i in found if live[i].path.split("/")[-2:] == config["path"].split("/")[-2:]
+            ]
+            found = named if len(named) == 1 else [i for i in found if i == position]
+        parts = config["path"].split("/")
+        for count in range(1, len(parts) + 1):  # Saved before its first step: go by the path's end.
+            if len(found) > 1:
+                found = [i for i in found if live[i].path.split("/")[-count:] == parts[-count:]]
+        if len(found) != 1:
+            raise ValueError(
+                f"The saved optimizer trains a slice of {config['path']}, of shape "
+                f"{region.parent_shape}, which is not among the trainable weights. Load with "
+                "compile=False and compile anew."
+            )
+        return SliceVariable(weights[found[0]], Selection(region), name=config["name"])
 
-def _revive(config: dict[str, Any], weights: list[Any]) -> SliceVariable:
-    """Makes the slice that `config` describes. Paths change across a save; positions do not."""
-    region = Region.from_config(config["region"])
-    found = weights[config["position"] :][:1] if config["position"] is not None else weights
-    found = [weight for weight in found if tuple(weight.shape) == region.parent_shape]
-    parts = config["path"].split("/")
-    for count in range(1, len(parts) + 1):  # Saved before its first step: go by the path's end.
-        if len(found) > 1:
-            found = [w for w in found if _label(w).split("/")[-count:] == parts[-count:]]
-    if len(found) != 1:
-        raise ValueError(
-            f"The saved optimizer trains a slice of {config['path']}, of shape "
-            f"{region.parent_shape}, which is not among the trainable weights. Load with "
-            "compile=False and compile anew."
-        )
-    return SliceVariable(found[0], region, name=config["name"])
-
-
-def _inner_option(name: str) -> property:
-    def assign(self: Any, value: Any) -> None:
-        if hasattr(self, "inner_optimizer"):  # Keras's constructor sets its defaults before that.
-            setattr(self.inner_optimizer, name, value)
-
-    return property(lambda self: getattr(self.inner_optimizer, name), assign)
+    return [revive(config) if isinstance(config, dict) else config for config in configs]
 
 
 @register
-class SliceOptimizer(keras.optimizers.Optimizer):
+class SliceOptimizer(Wrapper, ChecksRestores):
     """Trains only `slices` of the weights that they view, and every other trainable weight whole.
 
     The model stays stock, so it can be loaded and served without this package.
@@ -104,12 +114,11 @@ class SliceOptimizer(keras.optimizers.Optimizer):
         for part in self._book.slices:
             groups.setdefault(_internals.unique_id(part._origin), []).append(part)
         for group in groups.values():
-            for first, second in itertools.combinations(group, 2):
-                if _overlap(first, second):
-                    raise ValueError(
-                        f"{first!r} and {second!r} overlap, or may as they move, so some elements "
-                        "would be updated twice. Use slices that share no element."
-                    )
+            if shared := _overlap(group):
+                raise ValueError(
+                    f"{group[shared[0]]!r} and {group[shared[1]]!r} overlap, or may as they move, "
+                    "so some elements would be updated twice. Use slices that share no element."
+                )
         self._book.by_weight = groups
 
     def _var_key(self, variable: Any) -> str:
@@ -124,28 +133,32 @@ class SliceOptimizer(keras.optimizers.Optimizer):
             return
         book, weights = self._book, list(variables)
         if any(isinstance(part, dict) for part in book.slices):
-            book.slices = [_revive(s, weights) if isinstance(s, dict) else s for s in book.slices]
+            book.slices = _revive(book.slices, book.saved_weights, weights)
             self._group()
         known = set(map(self._var_key, weights))
         for key, (part, *_) in book.by_weight.items():
             if key not in known:
                 raise ValueError(
-                    f"{part.name} is a slice of {_label(part._origin)}, which the model does not "
+                    f"{part.name} is a slice of {label(part._origin)}, which the model does not "
                     "train. Make that weight's layer trainable; only the slice will change."
                 )
         book.weights = weights
         book.trained = [part for weight in weights for part in self._parts(weight)]
-        inherit_exclusions(
-            self.inner_optimizer, [v for v in book.trained if not getattr(v, "_moving", None)]
-        )
-        with _internals.creation_scope():
+        inherit_exclusions(self.inner_optimizer, [v for v in book.trained if not moving_of(v)])
+        fewer_than_restored = self._check_awaited_restore(weights)
+        with _internals.creation_scope(), self._without_state():
             self.inner_optimizer.build(book.trained)
             super().build(weights)
             _internals.show_averages(self, self.inner_optimizer)
-            book.saved.finish(self, self._fixed())
+            book.saved.finish(self, self._targets())
+        if fewer_than_restored:
+            self._check_fewer_weights()
 
-    def _fixed(self) -> list[Any]:
-        return [v for v in self._book.trained if not getattr(v, "_moving", None)]
+    def _targets(self) -> list[Any]:
+        return list(map(target_of, self._book.trained))
+
+    def _list_accumulated_rows(self) -> None:
+        list_accumulated_rows(self.inner_optimizer)
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
@@ -153,13 +166,19 @@ class SliceOptimizer(keras.optimizers.Optimizer):
         weights = self._book.weights if trainable_variables is None else list(trainable_variables)
         if len(grads) != len(weights):
             raise ValueError(f"Got {len(grads)} gradients for {len(weights)} variables.")
+        _refusals.check_overrides(self)
         self.build(weights)
-        parts, variables = [], []
-        for grad, weight in zip(grads, weights, strict=True):
-            for part in self._parts(weight):
-                parts.append(grad if part is weight or grad is None else _cut(grad, weight, part))
-                variables.append(part)
-        self.inner_optimizer.apply(parts, variables)
+        parts, variables, checks = [], [], []
+        for given, weight in zip(grads, weights, strict=True):
+            own = self._parts(weight)
+            variables += own
+            if given is None or own[0] is weight:
+                parts += [given] * len(own)
+                continue
+            grad = _checked(given, weight, own[0].device, checks)
+            parts += [_gradients.cut(grad, part._elements().region) for part in own]
+        with tf.control_dependencies([tf.group(checks)]):
+            self.inner_optimizer.apply(parts, variables)
 
     def apply_gradients(self, grads_and_vars: Any) -> Any:
         """`apply` for pairs of gradient and weight. Returns the number of steps taken."""
@@ -185,12 +204,6 @@ class SliceOptimizer(keras.optimizers.Optimizer):
     def learning_rate(self, value: Any) -> None:
         self.inner_optimizer.learning_rate = value
 
-    weight_decay = _inner_option("weight_decay")
-    clipnorm = _inner_option("clipnorm")
-    global_clipnorm = _inner_option("global_clipnorm")
-    clipvalue = _inner_option("clipvalue")
-    loss_scale_factor = _inner_option("loss_scale_factor")
-
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Excludes variables, with their slices, from the inner optimizer's weight decay."""
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
@@ -210,15 +223,18 @@ class SliceOptimizer(keras.optimizers.Optimizer):
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the inner optimizer's state to a Keras file."""
-        self._book.saved.save(self, self._fixed(), store)
+        self._book.saved.save(self, self._targets(), store)
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the inner optimizer's state from a Keras file, or raises if it does not fit."""
-        self._book.saved.load(self, self._fixed(), store)
+        self._book.saved.load(self, self._targets(), store)
 
     def get_config(self) -> dict[str, Any]:
-        """The inner optimizer, and each slice as a region and the position of its weight."""
+        """The inner optimizer, the weights, and each slice's region and place among them."""
         positions = {self._var_key(weight): i for i, weight in enumerate(self._book.weights)}
+
+        known = [Weight.of(weight, with_values=False) for weight in self._book.weights]
+        known = known or self._book.saved_weights
 
         def describe(part: Any) -> dict[str, Any]:
             if isinstance(part, dict):
@@ -230,7 +246,7 @@ class SliceOptimizer(keras.optimizers.Optimizer):
                 )
             return {
                 "name": part._name,
-                "path": _label(part._origin),
+                "path": label(part._origin),
                 "position": positions.get(self._var_key(part._origin)),
                 "region": part._region.to_config(),
             }
@@ -239,24 +255,31 @@ class SliceOptimizer(keras.optimizers.Optimizer):
             "name": self.name,
             "inner": keras.optimizers.serialize(self.inner_optimizer),
             "slices": [describe(part) for part in self._book.slices],
+            "weights": list(map(dataclasses.astuple, known)),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> SliceOptimizer:
         """Undoes `get_config`. The slices are made when the optimizer is built."""
         inner = keras.optimizers.deserialize(config["inner"], custom_objects)
-        return cls(inner, config["slices"], config["name"])
+        optimizer = cls(inner, config["slices"], config["name"])
+        optimizer._book.saved_weights = list(map(Weight.from_json, config.get("weights", [])))
+        return optimizer
 
 
-def _cut(grad: Any, weight: Any, part: SliceVariable) -> tf.Tensor:
+def _checked(grad: Any, weight: Any, device: str, checks: list[tf.Tensor]) -> Any:
+    """`grad`, for a whole weight. Adds to `checks` the ops that raise if it does not fit."""
     shape = tuple(weight.shape)
-    if isinstance(grad, tf.IndexedSlices) and not hasattr(grad, "piece"):
+    if isinstance(grad, tf.IndexedSlices):
+        if _gradients.is_dense(grad):
+            return grad
         rows = Rows.of(grad, shape)
-        grad = tf.IndexedSlices(rows.values, _ids.checked(rows.ids, shape[0], part.device))
-    elif not isinstance(grad, tf.IndexedSlices):
-        grad = tf.convert_to_tensor(grad, dtype_hint=part.dtype)
-        if not grad.shape.is_compatible_with(shape):
-            raise ValueError(
-                f"The gradient has shape {grad.shape}, but {_label(weight)} has {shape}."
-            )
-    return _gradients.cut(grad, part._view().region)
+        checks += [rows.values, _ids.checked(rows.ids, shape[0], device)]
+        return grad
+    grad = tf.convert_to_tensor(grad, dtype_hint=tf.as_dtype(weight.dtype))
+    if not grad.shape.is_compatible_with(shape):
+        raise ValueError(f"The gradient has shape {grad.shape}, but {label(weight)} has {shape}.")
+    if not grad.shape.is_fully_defined():
+        grad = _shapes.ensure(grad, shape)
+        checks.append(grad)
+    return grad

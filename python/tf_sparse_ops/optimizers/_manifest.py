@@ -1,0 +1,104 @@
+"""Says which weight, and which region of it, each variable of an optimizer is for."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_sparse_ops import _internals
+from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops.optimizers import _identity
+from tf_sparse_ops.optimizers._identity import Weight
+
+FORMAT = 2
+
+Part = tuple[int, str]  # The position of a weight, and the digest of a region or "" for all of it.
+# The part that a variable is for, its role, and how many such came before. A counter has no part.
+Key = tuple[Part | None, str, int]
+
+
+def origin_of(variable: Any) -> Any:
+    """The whole weight that `variable` is, or is a slice of."""
+    return variable._origin if isinstance(variable, SliceVariable) else variable
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """The weights that an optimizer trains, the parts of them, and a key for each variable."""
+
+    weights: list[Weight]
+    parts: list[Part]
+    keys: list[Key]
+
+    @staticmethod
+    def of(variables: Sequence[Any], trained: Sequence[Any], *, with_values: bool) -> Manifest:
+        """Describes the `variables` of an optimizer that keeps state for `trained`."""
+        positions: dict[str, int] = {}
+        weights, parts = [], []
+        by_prefix = collections.defaultdict(list)
+        for target in trained:
+            origin = origin_of(target)
+            position = positions.setdefault(_internals.unique_id(origin), len(weights))
+            if position == len(weights):
+                weights.append(Weight.of(origin, with_values=with_values))
+            parts.append((position, "" if origin is target else target._digest))
+            by_prefix[slot_prefix(target)].append(parts[-1])
+
+        # Keras ties a slot to its variable by nothing but the start of its name.
+        keys: list[Key] = []
+        seen: collections.Counter[Any] = collections.Counter()
+        for variable in variables:
+            name = variable.name
+            ends = [match.start() for match in re.finditer("_", name)]
+            end = next((end for end in reversed(ends) if name[:end] in by_prefix), None)
+            if end is None:
+                part, role = None, name if name in ("iteration", "learning_rate") else "other"
+            else:
+                owners, role = by_prefix[name[:end]], name[end + 1 :]
+                part = owners[seen[name] % len(owners)]
+                seen[name] += 1
+            keys.append((part, role, seen[part, role]))
+            seen[part, role] += 1
+        return Manifest(weights, parts, keys)
+
+    def in_terms_of(self, saved: Manifest) -> Manifest:
+        """This, with the positions that its weights have in `saved`; negative for new ones."""
+        pairs = _identity.pair(saved.weights, self.weights)
+
+        def moved(part: Part) -> Part:
+            return pairs.get(part[0], -1 - part[0]), part[1]
+
+        keys = [(part and moved(part), role, count) for part, role, count in self.keys]
+        return Manifest(self.weights, list(map(moved, self.parts)), keys)
+
+    def to_array(self) -> np.ndarray[Any, Any]:
+        """As JSON, in bytes that a Keras file can hold."""
+        weights = list(map(dataclasses.astuple, self.weights))
+        fields = {"format": FORMAT, "weights": weights, "parts": self.parts, "keys": self.keys}
+        return np.frombuffer(json.dumps(fields).encode(), np.uint8)
+
+    @staticmethod
+    def from_array(array: np.ndarray[Any, Any]) -> Manifest:
+        """Undoes `to_array`."""
+        fields = json.loads(array.tobytes())
+        if fields["format"] > FORMAT:
+            raise ValueError(
+                f"The optimizer was saved in format {fields['format']}, but this release of "
+                f"tf_sparse_ops reads formats up to {FORMAT}. Install a newer one."
+            )
+        return Manifest(
+            list(map(Weight.from_json, fields["weights"])),
+            list(map(tuple, fields["parts"])),
+            [(part and tuple(part), role, count) for part, role, count in fields["keys"]],
+        )
+
+
+def slot_prefix(variable: Any) -> str:
+    """What the names of the slots of `variable` start with."""
+    return re.sub("[/:]", "_", getattr(variable, "path", None) or variable.name)

@@ -1,0 +1,117 @@
+"""The uses of an optimizer that cannot work. Each is refused before a step writes anything."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops import _internals, _replicas
+from tf_sparse_ops._apply import Gradient, Rows
+from tf_sparse_ops.optimizers._preparation import label, moving_of
+from tf_sparse_ops.optimizers._trained import Trained
+
+# The methods of Keras's step, none of which ours calls.
+_STEP_METHODS = frozenset(
+    {
+        "update_step",
+        "assign",
+        "assign_add",
+        "assign_sub",
+        "_all_reduce_sum_gradients",
+        "_apply_weight_decay",
+        "_backend_apply_gradients",
+        "_backend_increment_gradient_accumulators",
+        "_backend_maybe_overwrite_model_variables",
+        "_backend_reset_gradient_accumulators",
+        "_backend_update_step",
+        "_check_variables_are_known",
+        "_clip_by_norm",
+        "_clip_gradients",
+        "_distributed_tf_update_step",
+        "_filter_empty_gradients",
+        "_overwrite_model_variables_with_average_value",
+        "_update_model_variables_moving_average",
+    }
+)
+
+
+def check_overrides(optimizer: keras.optimizers.Optimizer) -> None:
+    """Raises if `optimizer` overrides a method that would never be called."""
+    libraries = ("keras.", "tensorflow.", "tf_sparse_ops.")
+    owners = [cls for cls in type(optimizer).__mro__ if not cls.__module__.startswith(libraries)]
+    for owner in (optimizer, *owners):
+        for name in _STEP_METHODS & vars(owner).keys():
+            raise TypeError(
+                f"{type(optimizer).__name__} overrides {name}, which the fused step does not call. "
+                "Override apply, or derive from the stock Keras optimizer."
+            )
+
+
+def check_placement(optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]) -> None:
+    """Raises unless a step here would update each copy of each variable once."""
+    running = tf.distribute.get_strategy()
+    if tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context():
+        raise RuntimeError("Call apply_gradients inside Strategy.run, not across replicas.")
+    counter = _internals.OptimizerState(optimizer).calls
+    for variable in (*variables, counter):
+        name = f"The optimizer {optimizer.name}" if variable is counter else label(variable)
+        if _replicas.is_mirrored(variable):
+            strategy = _internals.strategy_of(variable)
+            if strategy.extended is not running.extended and (
+                strategy.num_replicas_in_sync > 1 or running.num_replicas_in_sync > 1
+            ):
+                raise RuntimeError(
+                    f"{name} has a copy on each replica of a {type(strategy).__name__}, but this "
+                    "step would not reach them all. Call apply_gradients inside its run."
+                )
+        if running.num_replicas_in_sync == 1:
+            continue
+        if _replicas.is_mirrored(variable) != _replicas.is_mirrored(counter):
+            inside, outside = name, f"the optimizer {optimizer.name}"
+            if _replicas.is_mirrored(counter):
+                inside, outside = outside, inside
+            raise ValueError(
+                f"Of a variable and its optimizer, {inside} was made in the strategy's scope and "
+                f"{outside} outside it. Make both in the scope."
+            )
+        if _internals.stored(variable).synchronization == tf.VariableSynchronization.ON_READ:
+            raise ValueError(f"{name} is synchronized on read, so it cannot be trained.")
+
+
+def check_slots(trained: Sequence[Trained], needed: Sequence[str]) -> None:
+    """Raises if an option that needs state was turned on after the state was made."""
+    for one in trained:
+        for name in needed:
+            if name not in one.slots:
+                raise ValueError(
+                    f"The optimizer's options now need a slot {name!r} for {label(one.variable)}, "
+                    "but they did not when it was built. Make a new optimizer."
+                )
+
+
+def check_gradients(
+    trained: Sequence[Trained], gradients: Sequence[Gradient], variables: Sequence[Any]
+) -> None:
+    """Raises for sparse gradients that the state has no place for."""
+    uses = collections.Counter(trained)
+    for one, gradient, variable in zip(trained, gradients, variables, strict=True):
+        if moving_of(variable) and uses[one] > 1:
+            raise ValueError(
+                f"{variable.name} is a moving index set, so no other may train the same parent "
+                "in one step: rows in both would count twice. Join their indices."
+            )
+        if one.accumulator is not None and uses[one] > 1:
+            raise ValueError(
+                f"{label(variable)} is passed twice, but gradient accumulation keeps one sum for "
+                "it. Add the two gradients."
+            )
+        keeps_rows = one.average is not None or one.accumulator is not None
+        if keeps_rows and isinstance(gradient, Rows) and gradient.axis != one.axis:
+            raise ValueError(
+                f"With use_ema or gradient accumulation, {variable.name} takes ids only along "
+                f"axis {one.axis}, which the optimizer was built for."
+            )
