@@ -8,7 +8,8 @@ import time
 import keras
 import numpy as np
 import tensorflow as tf
-from support import largest_in, random
+from costs import largest_in
+from support import random
 
 import tf_sparse_ops as tso
 
@@ -140,12 +141,16 @@ def coordinate(folder):
     homes = {id(inside): outside.device for outside, inside in graph.captures}
     devices = [{homes[id(handle)] for handle in op.inputs[:3]} for op in updates]
     assert all(len(found) == 1 for found in devices), devices
-    sent = largest_in(graph)
+    ids = tf.constant(batch(0)[0][:, 0])
+    sent = largest_in(graph, [ids])
+    wasteful = tf.function(lambda: [tf.reduce_sum(shard) for shard in problem.lazy.variables])
+    planted = largest_in(wasteful.get_concrete_function().graph, [])
     np.savez(
         folder / "sharded",
         **problem.values(),
         update_devices=sorted(set.union(*devices)),
         largest_sent=sent,
+        largest_planted=planted,
     )
 
     strategy.extended._variable_partitioner = None  # Keras 3 cannot shard a layer's weights.

@@ -68,22 +68,6 @@ def run_python(code, *args, **environment):
     return result.stdout
 
 
-def largest_output(function, *args):
-    """The most elements in any tensor that must be computed for a call of a `tf.function`."""
-    return largest_in(function.get_concrete_function(*args).graph, skip=["ReadVariableOp"])
-
-
-def largest_in(graph, skip=()):
-    pending, seen = [*graph.control_outputs, *(t.op for t in graph.outputs)], set()
-    while pending:
-        op = pending.pop()
-        if op not in seen:
-            seen.add(op)
-            pending += [*op.control_inputs, *(t.op for t in op.inputs)]
-    sizes = [t.shape.num_elements() for op in seen for t in op.outputs if op.type not in skip]
-    return max(size or 0 for size in sizes)
-
-
 shapes = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)
 
 

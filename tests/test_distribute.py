@@ -1,5 +1,7 @@
 """Slices, lazy and exact updates under tf.distribute, against a run in one process."""
 
+import contextlib
+import itertools
 import json
 import os
 import signal
@@ -8,11 +10,11 @@ import sys
 import time
 
 import cluster
+import costs
 import keras
 import numpy as np
 import portpicker
 import pytest
-import support
 import tensorflow as tf
 from support import assert_close, assert_same_bits, assert_untouched_outside, random
 
@@ -123,7 +125,63 @@ def test_sparse_gradients_stay_sparse_between_replicas(mirrored):
         optimizer.build([table])
     gradient = tf.IndexedSlices(tf.ones([3, 2]), tf.constant([1, 2, 1]), tf.constant([5000, 2]))
     step = tf.function(lambda: mirrored.run(lambda: optimizer.apply([gradient], [table])))
-    assert support.largest_output(step) <= 12
+    assert costs.largest_output(step) <= 12
+    dense = lambda: optimizer.apply([tf.convert_to_tensor(gradient)], [table])
+    assert costs.largest_output(tf.function(lambda: mirrored.run(dense))) == 10000
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+@pytest.mark.parametrize("inside", itertools.product([False, True], repeat=3), ids=str)
+def test_any_mix_of_scopes_gives_one_update_on_every_copy_or_raises(mirrored, inside, sliced):
+    variable_in, optimizer_in, call_in = inside
+    with mirrored.scope() if variable_in else contextlib.nullcontext():
+        parent = tf.Variable([1.0])
+        variable = tso.SliceVariable(parent, np.s_[:1]) if sliced else parent
+    with mirrored.scope() if optimizer_in else contextlib.nullcontext():
+        optimizer = tso.optimizers.SGD(0.1)
+    step = lambda: optimizer.apply([tf.ones([1])], [variable])
+    call = tf.function(lambda: mirrored.run(step) if call_in else step())
+    if variable_in == optimizer_in and (call_in or not variable_in):
+        call()
+        expected = 0.8 if call_in else 0.9
+    else:
+        with pytest.raises((ValueError, RuntimeError), match=r"scope|inside its run"):
+            call()
+        expected = 1
+    for copy in mirrored.experimental_local_results(parent):
+        assert_close(copy, [expected])
+
+
+def test_a_gradient_that_overflows_on_one_replica_skips_the_step_on_all(mirrored):
+    with mirrored.scope():
+        variable = tf.Variable([1.0])
+        optimizer = tso.optimizers.LossScaleOptimizer(tso.optimizers.SGD(0.1), 4.0)
+        optimizer.build([variable])
+    replica = lambda: tf.distribute.get_replica_context().replica_id_in_sync_group
+    step = lambda gradients: optimizer.apply([gradients[replica()]], [variable])
+    call = tf.function(lambda gradients: mirrored.run(step, [gradients]))
+    for second, expected in [(np.inf, 1), (2.0, 0.8)]:
+        call(tf.constant([[2.0], [second]]))
+        assert_close(variable.values, [[expected]] * 2)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda view: view.scatter_nd_add([[0]], [4.0]),
+        lambda view: view[:1].assign([5.0]),
+        lambda view: view[tf.constant(0)].assign(5.0),
+        lambda view: view.batch_scatter_update(
+            tf.IndexedSlices(tf.constant([5.0]), tf.constant([0]))
+        ),
+        lambda view: view.load([5.0, 1.0]),
+    ],
+)
+def test_every_write_to_a_mirrored_slice_reaches_every_copy(mirrored, write):
+    with mirrored.scope():
+        parent = tf.Variable(tf.ones([3]))
+    write(tso.SliceVariable(parent, np.s_[1:]))
+    assert_close(parent.values, [[1, 5, 1]] * 2)
 
 
 class Cluster:
@@ -207,5 +265,5 @@ def test_a_table_sharded_over_two_parameter_servers(tmp_path):
         assert [device.split("/device")[0] for device in saved["update_devices"]] == [
             f"/job:ps/replica:0/task:{task}" for task in range(2)
         ]
-        assert saved["largest_sent"] <= cluster.BATCH * 4
+        assert saved["largest_sent"] <= cluster.BATCH * 4 < saved["largest_planted"]
     assert_equals_one_process(tmp_path, ["slices", "lazy"], "chief")

@@ -1,5 +1,6 @@
 """Exact sparse Adam against dense Adam."""
 
+import costs
 import keras
 import numpy as np
 import pytest
@@ -268,10 +269,18 @@ def test_a_step_holds_nothing_the_size_of_the_table_and_state_stays_bounded():
     layer, optimizer = embedding(random((40000, 4))), tso.optimizers.AdamW(sparse_mode="exact")
     step, data = tf.function(stepper(layer, optimizer)), batches(300, 40000, 4)
     train(step, data[:1])
-    history = layer.embeddings.exact_table._history.numpy().shape
+    history = layer.embeddings.exact_table._clock.numpy().shape
     train(step, data)
-    assert layer.embeddings.exact_table._history.numpy().shape == history
-    assert support.largest_output(step, *map(tf.constant, data[0])) < 10000
+    assert layer.embeddings.exact_table._clock.numpy().shape == history
+    assert costs.largest_output(step, *map(tf.constant, data[0])) < 10000
+
+
+def test_the_guard_sees_a_catch_up_of_the_whole_table_in_each_step():
+    layer, optimizer = embedding(random((40000, 4))), tso.optimizers.AdamW(sparse_mode="exact")
+    step, data = stepper(layer, optimizer), batches(2, 40000, 4)
+    planted = tf.function(lambda *batch: (step(*batch), optimizer.finalize_variable_values()))
+    train(planted, data)
+    assert costs.largest_output(planted, *map(tf.constant, data[0])) == 160000
 
 
 @pytest.mark.parametrize("dtype", ["float32", "mixed_float16", "bfloat16"])

@@ -1,8 +1,9 @@
 """Stock tapes and tf.gradients give slice-shaped gradients, at the cost of the slice."""
 
+import costs
+import keras
 import numpy as np
 import pytest
-import support
 import tensorflow as tf
 from support import KEYS, SHAPE, assert_close, dense, random
 
@@ -198,7 +199,20 @@ def test_a_graph_step_holds_nothing_the_size_of_the_parent(keys):
             loss = sum(tf.reduce_sum(view * view) for view in views)
         optimizer.apply(tape.gradient(loss, views), views)
 
-    assert support.largest_output(step) <= 2 * max(np.prod(view.shape) for view in views)
+    assert costs.largest_output(step) <= 2 * max(np.prod(view.shape) for view in views)
+
+
+def test_the_guard_sees_a_gradient_that_is_spread_before_it_is_cut():
+    parent = tf.Variable(tf.ones([300, 200]))
+    view = tso.SliceVariable(parent, np.s_[:, 10:14])
+
+    @tf.function
+    def planted():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(view * view)
+        return tape.gradient(loss, parent)[:, 10:14]
+
+    assert costs.largest_output(planted) == 60000
 
 
 def test_an_eager_step_never_spreads_a_column_gradient(monkeypatch):
@@ -229,3 +243,60 @@ def test_raw_read_gradient_with_run_time_bounds(device, compiled):
 
     result = (tf.function(step) if compiled else step)(tf.constant([2], tf.int64))
     assert result.numpy()[:, 0].tolist() == [0, 0, 0, 2, 0]
+
+
+def straight_through(variable, parent):
+    return tf.reduce_sum(3 * variable + tf.stop_gradient(tf.round(variable) - variable))
+
+
+def logged(variable, parent):
+    loss = tf.reduce_sum(3 * variable) + tf.reduce_sum(parent)
+    tf.debugging.assert_all_finite(tf.reduce_sum(variable * variable), "A norm for the log.")
+    return loss
+
+
+@pytest.mark.parametrize(("loss", "expected"), [(straight_through, 3), (logged, 4)])
+@pytest.mark.parametrize("key", [np.s_[:2], np.s_[:, :2]], ids=str)
+def test_a_read_that_is_discarded_takes_no_gradient_with_it(run, key, loss, expected):
+    parent = tf.Variable(random((3, 4)))
+    view = tso.SliceVariable(parent, key)
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            value = loss(view, parent)
+        return tape.gradient(value, view)
+
+    assert_close(run(gradient)(), np.full(view.shape, expected))
+
+
+def test_a_read_of_columns_gives_a_stock_optimizer_no_repeated_ids(run):
+    parent, optimizer = tf.Variable(tf.ones([3, 4])), keras.optimizers.Adam(0.1)
+    columns = tso.SliceVariable(parent, np.s_[:, :2])
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.gather(parent, [0])) - 0.9 * tf.reduce_sum(columns)
+        optimizer.apply([tape.gradient(loss, parent)], [parent])
+
+    run(step)()
+    assert_close(parent[0], [0.9] * 4, 1e-3)
+
+
+@pytest.mark.parametrize("key", [np.s_[1:], np.s_[:, 1:]], ids=str)
+def test_a_gradient_that_was_edited_is_used_as_edited(run, key):
+    parent = tf.Variable(tf.ones([3, 2]))
+    view = tso.SliceVariable(parent, key)
+    optimizer = tso.optimizers.SliceOptimizer(keras.optimizers.SGD(1.0), [view])
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(view)
+        gradient = tape.gradient(loss, parent)
+        if isinstance(gradient, tf.IndexedSlices):
+            gradient._values = gradient.values * 0.25
+        else:
+            gradient *= 0.25
+        optimizer.apply([gradient], [parent])
+
+    run(step)()
+    assert_close(view, np.full(view.shape, 0.75))

@@ -2,10 +2,10 @@
 
 import inspect
 
+import costs
 import keras
 import numpy as np
 import pytest
-import support
 import tensorflow as tf
 from support import assert_close, assert_same_bits, assert_untouched_outside, random
 
@@ -162,7 +162,15 @@ def test_a_sparse_step_holds_nothing_the_size_of_the_table(options):
         optimizer = tso.optimizers.LossScaleOptimizer(optimizer)
     optimizer.build([table])
     step = tf.function(lambda: optimizer.apply([sparse([1, 2, 1], tf.ones([3, 4]), 5000)], [table]))
-    assert support.largest_output(step) <= 12
+    assert costs.largest_output(step) <= 12
+
+
+def test_the_guard_sees_the_mask_that_stock_loss_scaling_builds():
+    table = tf.Variable(tf.ones([5000, 4]))
+    optimizer = keras.optimizers.LossScaleOptimizer(tso.optimizers.AdamW())
+    optimizer.build([table])
+    step = tf.function(lambda: optimizer.apply([sparse([1, 2, 1], tf.ones([3, 4]), 5000)], [table]))
+    assert costs.largest_output(step) == 20000
 
 
 def test_two_entries_of_a_matrix(device, run):

@@ -1,0 +1,61 @@
+"""Measures the work of a traced function, by running a copy of it and watching every op."""
+
+import tensorflow as tf
+
+v1 = tf.compat.v1
+
+# These pass a buffer on without touching it.
+FREE = {"ReadVariableOp", "Identity", "IdentityN", "Switch", "Merge", "Enter", "Exit", "_Recv"}
+# These work in place, and have a twin whose output is as large as that work.
+READING_TWINS = {"ResourceSliceAdamCatchUp": "ResourceSliceReadAdamCatchUp"}
+
+
+def largest_output(function, *args):
+    """The most elements that any op computes in a call of a `tf.function`."""
+    return largest_in(function.get_concrete_function(*args).graph, args, skip=FREE)
+
+
+def largest_in(graph, args, skip=()):
+    """The same for a function's graph. Its variables are copied, and stay as they are."""
+    return max(size for op, size in outputs_of(graph, args) if op not in skip)
+
+
+def outputs_of(graph, args):
+    """The type of each op that runs, in branches and loops too, with the size of each output."""
+    definition = graph.as_graph_def()
+    for nodes in [definition.node, *(f.node_def for f in definition.library.function)]:
+        for node in nodes:
+            node.op, node.device = READING_TWINS.get(node.op, node.op), ""
+    values = [(value, None) for value in args]
+    for outside, inside in graph.captures:
+        if outside.dtype != tf.resource:
+            values.append((outside, None))
+            continue
+        dtype = tf.as_dtype(inside._handle_data.shape_and_type[0].dtype)
+        with tf.device(outside.device):
+            values.append((tf.raw_ops.ReadVariableOp(resource=outside, dtype=dtype), dtype))
+    values = [(value.numpy(), dtype) for value, dtype in values]
+
+    config, metadata = v1.ConfigProto(device_count={"GPU": 0}), v1.RunMetadata()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    with tf.Graph().as_default(), v1.Session(config=config) as session:
+        inputs = [
+            tf.constant(value) if dtype is None else tf.Variable(value, shape=tf.TensorShape(None))
+            for value, dtype in values
+        ]
+        session.run(v1.global_variables_initializer())
+        tensors = [getattr(x, "handle", x) for x in inputs]
+        ends = tf.graph_util.import_graph_def(
+            definition,
+            {x.name: tensor for x, tensor in zip(graph.inputs, tensors, strict=True)},
+            [op.name for op in [*graph.control_outputs, *(x.op for x in graph.outputs)]],
+            name="copy",
+        )
+        options = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE)
+        session.run(ends, options=options, run_metadata=metadata)
+    for node in (n for device in metadata.step_stats.dev_stats for n in device.node_stats):
+        if "copy/" in node.node_name:
+            op = node.timeline_label.split(" = ")[1].partition("(")[0]
+            for output in node.output:
+                yield op, tf.TensorShape(output.tensor_description.shape).num_elements()
