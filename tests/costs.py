@@ -1,6 +1,7 @@
 """Measures the work of a traced function, by running a copy of it and watching every op."""
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 
 v1 = tf.compat.v1
 
@@ -27,11 +28,15 @@ def outputs_of(graph, args):
         for node in nodes:
             node.op, node.device = READING_TWINS.get(node.op, node.op), ""
     values = [(value, None) for value in args]
-    for outside, inside in graph.captures:
+    deferred = tf.nest.flatten([get() for get in graph.deferred_external_captures])
+    for outside, inside in [
+        *graph.captures,
+        *zip(deferred, graph.deferred_internal_captures, strict=True),
+    ]:
         if outside.dtype != tf.resource:
             values.append((outside, None))
             continue
-        dtype = tf.as_dtype(inside._handle_data.shape_and_type[0].dtype)
+        dtype = tf.as_dtype(get_eager_safe_handle_data(inside).shape_and_type[0].dtype)
         with tf.device(outside.device):
             values.append((tf.raw_ops.ReadVariableOp(resource=outside, dtype=dtype), dtype))
     values = [(value.numpy(), dtype) for value, dtype in values]

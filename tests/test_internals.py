@@ -35,7 +35,7 @@ NAMES = {
         "_deferred_dependencies _unconditional_checkpoint_dependencies "
         "_handle_deferred_dependencies _lookup_dependency _trackable_children "
         "_gather_saveables_for_checkpoint _export_to_saved_model_graph _write_object_proto "
-        "_strided_slice_assign ",
+        "_strided_slice_assign _update_uid _restore_from_tensors _lazy_read",
     ),
     "mirrored variable": (
         mirrored_variable,
@@ -43,7 +43,8 @@ NAMES = {
     ),
     "restore": (
         restored_position,
-        "proto_id checkpoint.object_by_proto_id checkpoint.object_graph_proto",
+        "proto_id checkpoint.object_by_proto_id checkpoint.object_graph_proto "
+        "checkpoint.graph_view.list_children",
     ),
     "distribute_lib": (
         lambda _: distribute_lib,

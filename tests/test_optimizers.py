@@ -161,16 +161,16 @@ def test_a_sparse_step_holds_nothing_the_size_of_the_table(options):
     if options == "dynamic_scale":
         optimizer = tso.optimizers.LossScaleOptimizer(optimizer)
     optimizer.build([table])
-    step = tf.function(lambda: optimizer.apply([sparse([1, 2, 1], tf.ones([3, 4]), 5000)], [table]))
-    assert costs.largest_output(step) <= 12
+    step = tf.function(lambda values: optimizer.apply([sparse([1, 2, 1], values, 5000)], [table]))
+    assert costs.largest_output(step, tf.ones([3, 4])) <= 12
 
 
 def test_the_guard_sees_the_mask_that_stock_loss_scaling_builds():
     table = tf.Variable(tf.ones([5000, 4]))
     optimizer = keras.optimizers.LossScaleOptimizer(tso.optimizers.AdamW())
     optimizer.build([table])
-    step = tf.function(lambda: optimizer.apply([sparse([1, 2, 1], tf.ones([3, 4]), 5000)], [table]))
-    assert costs.largest_output(step) == 20000
+    step = tf.function(lambda values: optimizer.apply([sparse([1, 2, 1], values, 5000)], [table]))
+    assert costs.largest_output(step, tf.ones([3, 4])) == 20000
 
 
 def test_two_entries_of_a_matrix(device, run):

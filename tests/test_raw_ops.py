@@ -161,6 +161,8 @@ def call_of(op, data):
     shape = (data.draw(st.integers(1, 4)),) * by_rows + data.draw(
         support.shapes.filter(lambda s: not by_rows or all(s))
     )
+    if op == "ResourceSliceAverageCatchUp":  # It takes its variable for a matrix.
+        shape = (*shape, 1)[:2]
     region, places = draw_region(data, shape, rows=by_rows)
     before, value = random(shape, 0, np.float64), random(places.shape, 1, np.float64)
     variables, part = [tf.Variable(before)], before.ravel()[places]
@@ -182,6 +184,11 @@ def call_of(op, data):
         )
     elif op == "ResourceSliceAssign":
         inputs["value"], after = value, [written(before, value)]
+    elif op == "ResourceSliceAverageCatchUp":
+        variables.append(tf.Variable(np.ones(shape[:1])))
+        inputs |= {"row_step": variables[1].handle, "weights": value}
+        inputs |= {"step": 3.0, "restart": 0.0, "momentum": 0.5}
+        after = [written(before, part / 4 + value * 3 / 4)]
     elif "CatchUp" in op:
         variables += [
             tf.Variable(np.full(s, fill))
@@ -218,7 +225,7 @@ def call_of(op, data):
 @hypothesis.given(data=st.data())
 def test_arbitrary_input_never_aborts_or_half_writes(cpu, op, data):
     inputs, variables, output, after = call_of(op, data)
-    fixed = {"dtype": tf.float64} if op == "ResourceSliceRead" or "CatchUp" in op else {}
+    fixed = {"dtype": tf.float64} if op == "ResourceSliceRead" or "AdamCatchUp" in op else {}
     result = getattr(tso.raw_ops, op)(**inputs, **fixed)
     if output is not None:
         assert_close(result, output, 1e-12)

@@ -51,12 +51,13 @@ def copy_for_an_older_keras(folder, target):
 
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
 @pytest.mark.parametrize("kind", ["slices", "options", "exact"])
-def test_files_of_earlier_releases_open(tmp_path, kind, route):
-    folder = SAVED / "1" / kind
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_files_of_every_format_open(tmp_path, version, kind, route):
+    folder = SAVED / version / kind
     if route == "keras" and support.KERAS_3_12:
         folder = copy_for_an_older_keras(folder, tmp_path)
     resumed = train(saved_models.load(kind, folder, route), range(3, 6))
-    assert_close(resumed.get_weights()[0], np.load(SAVED / "1" / kind / "after_six.npy"))
+    assert_close(resumed.get_weights()[0], np.load(SAVED / version / kind / "after_six.npy"))
 
 
 def test_a_saved_graph_of_an_earlier_release_runs():

@@ -241,8 +241,8 @@ def test_uses_that_cannot_work_raise_and_change_nothing(cpu):
 def test_bad_parents_are_refused():
     with pytest.raises(TypeError, match="must be a variable"):
         tso.SliceVariable(tf.ones([3]), 0)
-    with pytest.raises(TypeError, match="int32"):
-        tso.SliceVariable(tf.Variable([1, 2]), 0)
+    with pytest.raises(TypeError, match="string"):
+        tso.SliceVariable(tf.Variable(["a", "b"]), 0)
     with pytest.raises(ValueError, match="all known"):
         tso.SliceVariable(tf.Variable([1.0], shape=[None]), 0)
     with tf.Graph().as_default(), pytest.raises(TypeError, match="use_resource=True"):

@@ -95,6 +95,12 @@ def test_every_method_and_v1_function_acts_as_on_a_variable(call, graph, written
     names = METHODS if call is call_method else FUNCTIONS
     assert {"assign_sub", "scatter_nd_add", "count_up_to"} <= set(names)
     for name in names:
+        if name == "initialized_value":  # A resource variable lacks it.
+            assert_close(outcome(call, name, True, graph, written)[0], (1 + written) * BEFORE[KEY])
+            continue
+        if name == "op" and written and not graph:  # As for a stock write, there is none.
+            assert outcome(call, name, True, graph, written)[0] is None
+            continue
         if name in REFUSED:
             with pytest.raises(TypeError, match="SliceVariable"):
                 outcome(call, name, True, graph, written)
@@ -308,7 +314,7 @@ def through_pickle(value):
     return pickle.loads(pickle.dumps(value))
 
 
-@pytest.mark.parametrize("duplicate", [through_pickle, copy.deepcopy, copy.copy])
+@pytest.mark.parametrize("duplicate", [through_pickle, copy.deepcopy])
 @pytest.mark.parametrize("moving", [False, True])
 def test_a_copy_of_a_slice_has_a_parent_of_its_own(duplicate, moving):
     view = tso.SliceVariable(

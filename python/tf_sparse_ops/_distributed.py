@@ -67,6 +67,7 @@ class MirroredSlice(_internals.MirroredVariable, SliceVariable):
 
     constraint = SliceVariable.constraint
     trainable = SliceVariable.trainable
+    __getitem__ = SliceVariable.__getitem__
     __repr__ = SliceVariable.__repr__
     __deepcopy__ = SliceVariable.__deepcopy__
     __copy__ = SliceVariable.__copy__

@@ -439,7 +439,7 @@ class SliceVariable(SavesNothing, ActsAsResourceVariable):
         return functools.partial(SliceVariable, name=self._name), (self.parent, self._selection)
 
     def __copy__(self) -> SliceVariable:
-        return SliceVariable(copy.copy(self.parent), self._selection, name=self._name)
+        return self  # As for any `tf.Variable`.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SliceVariable:
         selection = dataclasses.replace(self._selection, moving=copy.deepcopy(self._moving, memo))

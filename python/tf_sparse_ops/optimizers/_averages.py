@@ -53,7 +53,9 @@ class Average:
         # A row is one position on each axis up to `axis`.
         self._rows = tuple(variable.shape)[: axis + 1]
         with _replicas.beside(average):
-            self._row_steps = tf.Variable(tf.zeros(self._rows, tf.float64), trainable=False)
+            self._row_steps = tf.Variable(
+                tf.zeros([math.prod(self._rows)], tf.float64), trainable=False
+            )
         self._before_reads = Work(lambda _: self.catch_up_if_behind())
         self._before_reads.attach(average)
         self._before_writes: Work | None = None
@@ -101,16 +103,16 @@ class Average:
             weights = widen((variable if rows is None else rows.within(variable)).read())
         width = math.prod(self._average.shape[len(self._rows) :])
         weights = tf.reshape(weights, [-1, width])
-        if _internals.in_xla():
-            if rows is not None:
-                average, row_steps = rows.within(average), rows.within(row_steps)
-            since, old = row_steps.read(), average.read()
-            flat = tf.reshape(old, [-1, width]), weights, tf.reshape(since, [-1])
-            new = tf.reshape(_rules.average_catch_up(*flat, *clock), tf.shape(old))
-            return write_all([average, row_steps], [new, tf.maximum(since, clock[0])])
         matrix = View(average.handle, average.dtype, Region.whole((math.prod(self._rows), width)))
         if rows is not None:
-            matrix = matrix.take(self._distinct_rows(rows.ids), padded=True)
+            ids = self._distinct_rows(rows.ids)
+            matrix, row_steps = (view.take(ids, padded=True) for view in (matrix, row_steps))
+        if _internals.in_xla():
+            average = average if rows is None else rows.within(average)
+            since, old = row_steps.read(), average.read()
+            new = _rules.average_catch_up(tf.reshape(old, [-1, width]), weights, since, *clock)
+            values = [tf.reshape(new, tf.shape(old)), tf.maximum(since, clock[0])]
+            return write_all([average, row_steps], values)
         return _library.load().resource_slice_average_catch_up(
             matrix.handle,
             row_steps.handle,
@@ -124,7 +126,7 @@ class Average:
         """The flat numbers of the rows at `ids`, with -1 for a repeat or an id out of range."""
         *outer, size = self._rows
         ids = tf.cast(ids, tf.int64)
-        wanted = _ids.is_first(ids) & (ids >= 0) & (ids < size)
+        wanted = (_internals.in_xla() or _ids.is_first(ids)) & (ids >= 0) & (ids < size)
         starts = tf.range(math.prod(outer), dtype=tf.int64)[:, None] * size
         return tf.reshape(tf.where(wanted, starts + ids, -1), [-1])
 

@@ -12,8 +12,8 @@ from tf_sparse_ops._internals import SavedObject
 from tf_sparse_ops.optimizers._manifest import Manifest, origin_of
 from tf_sparse_ops.optimizers._preparation import label
 
-# An edge from the optimizer to itself. A restore finds no match for it, which is how we get to see
-# the saved optimizer before anything is written.
+# An edge to an empty node, which leads back to the optimizer. A restore finds no match for it,
+# which is how we get to see the saved optimizer before anything is written.
 _EDGE = "tso_format_2"
 
 
@@ -22,7 +22,10 @@ class ChecksRestores(keras.optimizers.Optimizer):
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **kwargs))
-        return children | {_EDGE: self} if save_type == "checkpoint" else children
+        if "_marker" not in vars(self):
+            vars(self)["_marker"] = _internals.AutoTrackable()
+            self._marker.optimizer = self
+        return children | {_EDGE: self._marker} if save_type == "checkpoint" else children
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name != _EDGE:
@@ -30,7 +33,8 @@ class ChecksRestores(keras.optimizers.Optimizer):
         _internals.on_unmatched_edge(self, name, self._on_restore)
         return None
 
-    def _on_restore(self, saved: SavedObject) -> None:
+    def _on_restore(self, marker: SavedObject) -> None:
+        saved = marker.children["optimizer"]
         if not self.built:
             vars(self)["_awaited_restore"] = saved
             return

@@ -41,6 +41,11 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             super().build(var_list)
             self._load_scale(vars(self).pop("_waiting_scale", ()))
 
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """Multiplies by the scale, which before `build` may be one that was loaded."""
+        waiting = vars(self).get("_waiting_scale")
+        return loss * float(waiting[1]) if waiting else super().scale_loss(loss)
+
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
         """Whether every gradient of every replica is finite."""
 
