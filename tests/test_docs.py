@@ -41,7 +41,7 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("module", [tso._slice_variable, tso.optimizers._slice_optimizer])
+@pytest.mark.parametrize("module", [tso._variables.slice_variable, tso.optimizers._slice_optimizer])
 def test_docstring_examples(module):
     result = doctest.testmod(module)
     assert result.attempted > 0

@@ -215,7 +215,7 @@ def test_fit_with_a_callback_that_changes_the_learning_rate(device, jit_compile)
             keras.callbacks.LearningRateScheduler(lambda epoch, _: [0.1, 0.0, 0.03][epoch])
         ]
         model.fit(IDS, np.ones((48, 2, 1)), 8, 3, verbose=0, shuffle=False, callbacks=callbacks)
-    assert_close(tso._internals.stored(exact.weights[0]), dense.get_weights()[0], 1e-4)
+    assert_close(tso._private.tf_names.stored(exact.weights[0]), dense.get_weights()[0], 1e-4)
 
 
 def test_a_function_traced_before_the_optimizer_reads_current_rows(run):
@@ -348,7 +348,7 @@ def test_a_stock_wrapper_does_not_catch_up_the_whole_table():
         keras.optimizers.OptimizerMap(tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact"))
     )
     train(tf.function(stepper(layer, optimizer)), [([0], [[0.0]])] * 3)
-    assert float(tso._internals.stored(layer.embeddings)[-1, 0]) == 1
+    assert float(tso._private.tf_names.stored(layer.embeddings)[-1, 0]) == 1
     assert_close(layer.embeddings.numpy()[-1], [0.857375], 1e-6)
 
 

@@ -134,7 +134,7 @@ def fetches(graph):
 
 @pytest.fixture
 def as_on_a_gpu_host(monkeypatch):
-    return lambda: monkeypatch.setattr(tso._ids, "_has_gpu", lambda: True)
+    return lambda: monkeypatch.setattr(tso._backends.id_ops, "_has_gpu", lambda: True)
 
 
 def graph_of(name):

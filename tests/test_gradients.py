@@ -217,7 +217,7 @@ def test_the_guard_sees_a_gradient_that_is_spread_before_it_is_cut():
 
 def test_an_eager_step_never_spreads_a_column_gradient(monkeypatch):
     view = tso.SliceVariable(tf.Variable(tf.ones([30, 20])), np.s_[:, 3:5])
-    monkeypatch.delattr(tso._gradients, "_densify")
+    monkeypatch.delattr(tso._gradients.recording, "_densify")
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(view * view + view)
     assert_close(tape.gradient(loss, view), np.full((30, 2), 3))

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
-from tf_sparse_ops import _internals
+from tf_sparse_ops._private import keras_names, xla_names
 
 
 def restored_position(tmp_path):
@@ -60,7 +60,7 @@ NAMES = {
         "_iterations _var_key _use_weight_decay _overwrite_variables_directly_with_gradients",
     ),
     "XLA ops": (
-        lambda _: _internals.gen_xla_ops,
+        lambda _: xla_names.gen_xla_ops,
         "xla_gather xla_scatter xla_optimization_barrier "
         "xla_set_dynamic_dimension_size xla_remove_dynamic_dimension_size",
     ),
@@ -76,13 +76,11 @@ def test_private_names_exist(tmp_path, owner):
             operator.attrgetter(name)(instance)
         except AttributeError:
             missing.append(name)
-    assert missing == [], (
-        f"This release's {owner} lacks these; see _internals.py and _protocols.py."
-    )
+    assert missing == [], f"This release's {owner} lacks these; see _internals.py and protocols.py."
 
 
 def test_xla_tracing_is_recognized(run):
-    assert bool(run(lambda: tf.constant(_internals.in_xla()))()) == getattr(
+    assert bool(run(lambda: tf.constant(xla_names.in_xla()))()) == getattr(
         run(lambda: None), "_jit_compile", False
     )
 
@@ -91,7 +89,7 @@ def test_a_request_for_a_key_is_recognized():
     class Spy(keras.Variable):
         @property
         def value(self):
-            asked.append(_internals.asked_for_a_key())
+            asked.append(keras_names.asked_for_a_key())
             return super().value
 
     asked, variable = [], keras.Variable(1.0)
@@ -104,7 +102,7 @@ def test_a_request_for_a_key_is_recognized():
 def test_keras_keeps_exclusions_where_we_look():
     optimizer, (excluded, other) = keras.optimizers.AdamW(), [tf.Variable(1.0) for _ in range(2)]
     optimizer.exclude_from_weight_decay([excluded])
-    state = _internals.OptimizerState(optimizer)
+    state = keras_names.OptimizerState(optimizer)
     state.inherit_exclusion(other, excluded)
     optimizer.build([other])
     assert not state.decays(other)

@@ -13,7 +13,7 @@ from tensorflow.python.framework import ops
 from test_rules import DECAY, OURS, hyper_of, initial_slots, reference
 
 import tf_sparse_ops as tso
-from tf_sparse_ops import _apply
+from tf_sparse_ops._backends import updates
 
 WHOLE = {"begin": [], "end": [], "strides": [], "indices": tf.constant([], tf.int64)}
 REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.FailedPreconditionError)
@@ -208,7 +208,7 @@ def call_of(op, data):
         )
     else:
         rule = op.removeprefix("ResourceSliceApply")
-        names, slots = _apply.op_names(rule), initial_slots(rule, places.shape, tf.float64)
+        names, slots = updates.op_names(rule), initial_slots(rule, places.shape, tf.float64)
         variables += map(tf.Variable, slots)
         inputs = {name: v.handle for name, v in zip(names.variables, variables, strict=True)}
         inputs |= hyper_of(rule, {}) | {names.gradient: value, "weight_decay": DECAY}

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support import KEYS, SHAPE, TOLERANCE, assert_close, assert_untouched_outside, random
 
 import tf_sparse_ops as tso
-from tf_sparse_ops import _apply, _ops, _rules
+from tf_sparse_ops._backends import updates, views
+from tf_sparse_ops._backends.portable import twins
 
 HYPER = {
     "lr": 0.125, "alpha": 0.25, "beta1": 0.875, "beta2": 0.9375, "beta1_power": 0.75,
@@ -31,7 +32,7 @@ VARIANTS = (
     + [
         (rule, {flag: not default})
         for rule in OURS
-        for flag, default in _apply.op_names(rule).flags.items()
+        for flag, default in updates.op_names(rule).flags.items()
     ]
     + [("Ftrl", {"lr_power": -0.75}), ("ProximalAdagrad", {"l1": 0.0}), ("AdagradDA", {"l1": 0.0})]
 )
@@ -63,7 +64,7 @@ def reference(rule, w, slots, g, hyper, decay=DECAY):
     w = w * (1 - decay * hyper.get("lr", hyper.get("alpha")))
     if rule not in STOCK or hyper.get("epsilon_inside_sqrt"):
         return formula(rule, w, slots, g, hyper)
-    names = _apply.op_names(rule)
+    names = updates.op_names(rule)
     with tf.device("/CPU:0"):
         variables = [tf.Variable(x) for x in (w, *slots)]
         handles = {name: v.handle for name, v in zip(names.variables, variables, strict=True)}
@@ -85,7 +86,7 @@ def initial_slots(rule, shape, dtype):
         np.asarray(
             (0.01 if name == "mg" else 1) * (0.5 + np.abs(random(shape, i))), dtype.as_numpy_dtype
         )
-        for i, name in enumerate(_apply.op_names(rule).variables[1:], 10)
+        for i, name in enumerate(updates.op_names(rule).variables[1:], 10)
     ]
 
 
@@ -98,7 +99,7 @@ def bind(rule, hyper):
             else value
         )
 
-    return _apply.Rule(rule, {name: convert(name, value) for name, value in hyper.items()})
+    return updates.Rule(rule, {name: convert(name, value) for name, value in hyper.items()})
 
 
 def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
@@ -111,10 +112,10 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
 
     def update():
         gradient = (
-            tf.constant(grad) if ids is None else _apply.Rows(tf.constant(grad), tf.constant(ids))
+            tf.constant(grad) if ids is None else updates.Rows(tf.constant(grad), tf.constant(ids))
         )
         bind(rule, hyper).apply(
-            view._view(), list(map(_ops.View.of, slots)), gradient, _ops.float64(DECAY)
+            view._view(), list(map(views.View.of, slots)), gradient, views.float64(DECAY)
         )
 
     def check():
@@ -134,10 +135,10 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
 
 def test_every_stock_op_has_a_twin_with_its_inputs_in_order():
     assert len(STOCK) == 18
-    assert sorted(_rules.RULES) == sorted(OURS)
+    assert sorted(twins.RULES) == sorted(OURS)
     for rule in STOCK:
-        stock = tso._internals.op_def_registry.get(f"ResourceApply{rule}")
-        ours = tso._internals.op_def_registry.get(f"ResourceSliceApply{rule}")
+        stock = tso._private.tf_names.op_def_registry.get(f"ResourceApply{rule}")
+        ours = tso._private.tf_names.op_def_registry.get(f"ResourceSliceApply{rule}")
         region = ["begin", "end", "strides", "indices", "weight_decay"]
         assert [a.name for a in ours.input_arg] == [a.name for a in stock.input_arg] + region
         assert {a.name for a in stock.attr} <= {a.name for a in ours.attr}
@@ -174,7 +175,7 @@ def test_rule_in_compiled_functions(device, rule, changes, xla):
             random(SHAPE, dtype=dtype),
             KEYS[key],
             dtype,
-            _ops.arithmetic_type(dtype),
+            views.arithmetic_type(dtype),
             ids,
         )
         for dtype, key, ids in cases

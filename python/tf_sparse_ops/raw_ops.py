@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 
-from tf_sparse_ops import _internals, _library
+from tf_sparse_ops._private import library, tf_names
 
 __all__ = [
     name
-    for name, _ in inspect.getmembers(_library.load(), inspect.isfunction)
-    if _internals.op_def_registry.get(name)
+    for name, _ in inspect.getmembers(library.load(), inspect.isfunction)
+    if tf_names.op_def_registry.get(name)
 ]
 
-globals().update({name: getattr(_library.load(), name) for name in __all__})
+globals().update({name: getattr(library.load(), name) for name in __all__})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tf_sparse_ops._ops import float64
+from tf_sparse_ops._backends.views import float64
 from tf_sparse_ops.compat._lazy_adam import lazy_adam
 
 try:

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops import _pending
-from tf_sparse_ops._apply import Rows, Rule
-from tf_sparse_ops._ops import View, float64
-from tf_sparse_ops._protocols import SliceHandle
+from tf_sparse_ops._backends.updates import Rows, Rule
+from tf_sparse_ops._backends.views import View, float64
+from tf_sparse_ops._variables import pending
+from tf_sparse_ops._variables.protocols import SliceHandle
 
 
 def lazy_adam(
@@ -21,7 +21,7 @@ def lazy_adam(
     shape, handle = tuple(var.shape), var.handle
     view = handle.fixed_view() if isinstance(handle, SliceHandle) else View.of(var)
     if not isinstance(handle, SliceHandle):
-        _pending.before_read(var)
+        pending.before_read(var)
     rule = Rule(
         "Adam" if len(slots) == 2 else "AdamWithAmsgrad",
         {name: float64(value) for name, value in hyperparameters.items()},

@@ -8,9 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _replicas
-from tf_sparse_ops._apply import Gradient, Rows, write_all
-from tf_sparse_ops._ops import widen
+from tf_sparse_ops._backends import id_ops
+from tf_sparse_ops._backends.updates import Gradient, Rows, write_all
+from tf_sparse_ops._backends.views import widen
+from tf_sparse_ops._private import keras_names, trackables, xla_names
+from tf_sparse_ops._variables import replicas
 
 
 class _Total(keras.Variable):
@@ -25,7 +27,7 @@ class _Total(keras.Variable):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name != "after_restore"}
-        return object.__new__, (_internals.KerasVariable,), state
+        return object.__new__, (keras_names.KerasVariable,), state
 
 
 class Accumulator:
@@ -38,7 +40,7 @@ class Accumulator:
     def __init__(self, total: keras.Variable, axis: int, add_variable: Callable[..., Any]) -> None:
         self._total, self._axis = total, axis
         self._size = max(total.shape[axis], 1) if total.ndim else 1
-        with _replicas.beside(total):
+        with replicas.beside(total):
             # The list is float64, which holds any id exactly, so that the slice ops can work on it.
             self._ids = add_variable([self._size], dtype="float64", name=f"{total.name}_ids")
             self._listed = add_variable([self._size], dtype="float32", name=f"{total.name}_listed")
@@ -47,12 +49,12 @@ class Accumulator:
         self._after_restore()
 
     def _after_restore(self) -> None:
-        if _internals.restored_without(self._total, self._count):
+        if trackables.restored_without(self._total, self._count):
             self.relist()
 
     def relist(self) -> None:
         """Lists the rows whose sum is not zero, for a sum that came from a stock optimizer."""
-        total = _replicas.read(self._total)
+        total = replicas.read(self._total)
         others = [axis for axis in range(total.shape.rank) if axis != self._axis]
         touched = tf.reshape(tf.reduce_any(tf.not_equal(total, 0), others), [-1])
         ids = tf.cast(tf.where(touched)[:, 0], tf.float64)
@@ -64,8 +66,8 @@ class Accumulator:
 
     def add(self, gradient: Gradient) -> None:
         """Adds one step's gradient."""
-        total, ids, listed = map(_replicas.view, (self._total, self._ids, self._listed))
-        count = _replicas.local(self._count)
+        total, ids, listed = map(replicas.view, (self._total, self._ids, self._listed))
+        count = replicas.local(self._count)
         if not isinstance(gradient, Rows):
             listed.write(tf.zeros([self._size]))
             ids.write(tf.range(self._size, dtype=tf.float64))
@@ -74,7 +76,7 @@ class Accumulator:
             total.write(widen(gradient), "add")
             return
         marks = listed.take(gradient.ids, padded=gradient.padded)
-        new = _ids.is_first(gradient.ids) & tf.equal(marks.read(), 0) & (marks.region.keys() >= 0)
+        new = id_ops.is_first(gradient.ids) & tf.equal(marks.read(), 0) & (marks.region.keys() >= 0)
         places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
         new &= places < self._size  # After an interrupt, a row may have been listed twice.
         ids.take(tf.where(new, places, -1), padded=True).write(gradient.ids, settled=True)
@@ -91,18 +93,18 @@ class Accumulator:
         `like` is this step's gradient. XLA needs a fixed size, so there a part is as large as
         `steps` of those, and a loop takes care of any more.
         """
-        total, count = _replicas.view(self._total), _replicas.read(self._count)
+        total, count = replicas.view(self._total), replicas.read(self._count)
 
         def part(start: Any, size: Any, result: tf.Tensor) -> tf.Tensor:
             places = start + tf.range(size, dtype=tf.int64)
-            ids = _replicas.view(self._ids).take(places, padded=True).read()
+            ids = replicas.view(self._ids).take(places, padded=True).read()
             ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
             rows = total.take(ids, self._axis, padded=True)
             values = rows.read()
             result += visit(Rows(values / steps, ids, self._axis, padded=True))
             if clear:
                 write_all([rows], [tf.zeros_like(values)])
-                listed = _replicas.view(self._listed).take(ids, padded=True)
+                listed = replicas.view(self._listed).take(ids, padded=True)
                 listed.write(tf.zeros_like(ids, tf.float32), settled=True)
             return result
 
@@ -112,7 +114,7 @@ class Accumulator:
             if clear:
                 self.clear()
             return result
-        if _internals.in_xla():
+        if xla_names.in_xla():
             size = tf.maximum(tf.size(like.ids, tf.int64) * steps, 1)
             # The size is passed by closure, since a loop variable is no constant to XLA.
             _, result = tf.while_loop(
@@ -123,10 +125,10 @@ class Accumulator:
         else:
             result = part(0, count, result)
         if clear:
-            _replicas.local(self._count).assign(0)
+            replicas.local(self._count).assign(0)
         return result
 
     def clear(self) -> None:
         """Forgets everything that was added."""
-        for variable in map(_replicas.local, (self._total, self._listed, self._count)):
+        for variable in map(replicas.local, (self._total, self._listed, self._count)):
             variable.assign(tf.zeros(variable.shape, variable.dtype))

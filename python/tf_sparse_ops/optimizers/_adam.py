@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _rules
-from tf_sparse_ops._apply import Gradient, Rows, Rule
-from tf_sparse_ops._exact_table import ExactTable, table_of
+from tf_sparse_ops._backends.portable import twins
+from tf_sparse_ops._backends.updates import Gradient, Rows, Rule
+from tf_sparse_ops._tables.exact import ExactTable, table_of
 from tf_sparse_ops.optimizers._base import FusedOptimizer, register
 from tf_sparse_ops.optimizers._family import betas
 from tf_sparse_ops.optimizers._trained import Trained
@@ -115,7 +115,7 @@ class _FusedAdam(FusedOptimizer):
         table = self._table(trained.variable)
         if table is not None:
             lr, *powers = (rule.arguments[name] for name in ("lr", "beta1_power", "beta2_power"))
-            table.end_step(_rules.adam_step_size(lr, *powers), 1 - lr * decay)
+            table.end_step(twins.adam_step_size(lr, *powers), 1 - lr * decay)
 
     def finalize_variable_values(self, var_list: Any = None) -> None:
         """Ends training, as `fit` does: brings every exact table up to date, and applies averages.

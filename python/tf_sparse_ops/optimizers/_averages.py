@@ -16,12 +16,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _library, _replicas, _rules
-from tf_sparse_ops._apply import Rows, write_all
-from tf_sparse_ops._ops import View, float64, widen
-from tf_sparse_ops._pending import Work
-from tf_sparse_ops._region import Region, reshape
-from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops._backends import id_ops
+from tf_sparse_ops._backends.portable import twins
+from tf_sparse_ops._backends.updates import Rows, write_all
+from tf_sparse_ops._backends.views import View, float64, widen
+from tf_sparse_ops._geometry.region import Region, reshape
+from tf_sparse_ops._private import library, xla_names
+from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables.pending import Work
+from tf_sparse_ops._variables.slice_variable import SliceVariable
 
 
 class Clock:
@@ -31,18 +34,18 @@ class Clock:
     """
 
     def __init__(self, beside: Any) -> None:
-        with _replicas.beside(beside):
+        with replicas.beside(beside):
             self._state = tf.Variable([0.0, 0.0, 0.0], dtype=tf.float64, trainable=False)
 
     def read(self, replica: int | None = None) -> list[tf.Tensor]:
         """The three numbers."""
-        return tf.unstack(_replicas.read(self._state, replica))
+        return tf.unstack(replicas.read(self._state, replica))
 
     def tick(self, is_first_step: tf.Tensor, momentum: Any) -> None:
         """Ends a step. After its first, Keras sets the average to the variable."""
         now, restart, _ = self.read()
         state = [now + 1, tf.where(is_first_step, now + 1, restart), float64(momentum)]
-        _replicas.local(self._state).assign(tf.stack(state))
+        replicas.local(self._state).assign(tf.stack(state))
 
 
 class Average:
@@ -52,7 +55,7 @@ class Average:
         self._variable, self._average, self._axis, self._clock = variable, average, axis, clock
         # A row is one position on each axis up to `axis`.
         self._rows = tuple(variable.shape)[: axis + 1]
-        with _replicas.beside(average):
+        with replicas.beside(average):
             self._row_steps = tf.Variable(
                 tf.zeros([math.prod(self._rows)], tf.float64), trainable=False
             )
@@ -75,12 +78,12 @@ class Average:
         ):
             self.catch_up_if_behind()
         elif not region.is_empty:
-            ids = _ids.rows_of(region)
+            ids = id_ops.rows_of(region)
             self.catch_up(Rows(ids, ids, padded=True))
 
     def catch_up(self, rows: Rows | None = None) -> Any:
         """Brings `rows`, or all rows, up to the present. Returns the op in a graph."""
-        return tf.group([self._advance(rows, replica) for replica in _replicas.each(self._average)])
+        return tf.group([self._advance(rows, replica) for replica in replicas.each(self._average)])
 
     def catch_up_if_behind(self) -> Any:
         """`catch_up` for all rows, skipped where every update so far was dense."""
@@ -89,14 +92,14 @@ class Average:
             with tf.control_dependencies([self.catch_up()]):
                 return tf.constant(True)
 
-        behind = tf.reduce_any(_replicas.read(self._row_steps) < self._clock.read()[0])
+        behind = tf.reduce_any(replicas.read(self._row_steps) < self._clock.read()[0])
         return tf.cond(behind, advance, lambda: tf.constant(False))
 
     def _advance(self, rows: Rows | None, replica: int) -> Any:
         if 0 in self._average.shape:
             return tf.no_op()
         variable, average, row_steps = (
-            _replicas.view(v, replica) for v in (self._variable, self._average, self._row_steps)
+            replicas.view(v, replica) for v in (self._variable, self._average, self._row_steps)
         )
         clock, variable = self._clock.read(replica), variable.as_reals()
         with tf.control_dependencies(clock):
@@ -107,13 +110,13 @@ class Average:
         if rows is not None:
             ids = self._distinct_rows(rows.ids)
             matrix, row_steps = (view.take(ids, padded=True) for view in (matrix, row_steps))
-        if _internals.in_xla():
+        if xla_names.in_xla():
             average = average if rows is None else rows.within(average)
             since, old = row_steps.read(), average.read()
-            new = _rules.average_catch_up(tf.reshape(old, [-1, width]), weights, since, *clock)
+            new = twins.average_catch_up(tf.reshape(old, [-1, width]), weights, since, *clock)
             values = [tf.reshape(new, tf.shape(old)), tf.maximum(since, clock[0])]
             return write_all([average, row_steps], values)
-        return _library.load().resource_slice_average_catch_up(
+        return library.load().resource_slice_average_catch_up(
             matrix.handle,
             row_steps.handle,
             *clock,
@@ -126,13 +129,13 @@ class Average:
         """The flat numbers of the rows at `ids`, with -1 for a repeat or an id out of range."""
         *outer, size = self._rows
         ids = tf.cast(ids, tf.int64)
-        wanted = (_internals.in_xla() or _ids.is_first(ids)) & (ids >= 0) & (ids < size)
+        wanted = (xla_names.in_xla() or id_ops.is_first(ids)) & (ids >= 0) & (ids < size)
         starts = tf.range(math.prod(outer), dtype=tf.int64)[:, None] * size
         return tf.reshape(tf.where(wanted, starts + ids, -1), [-1])
 
     def overwrite_variable(self) -> None:
         """Sets the variable to its average."""
-        for replica in _replicas.each(self._average):
+        for replica in replicas.each(self._average):
             self._advance(None, replica)
-            view = _replicas.view(self._variable, replica).as_reals()
-            view.write(_replicas.read(self._average, replica))
+            view = replicas.view(self._variable, replica).as_reals()
+            view.write(replicas.read(self._average, replica))

@@ -12,13 +12,16 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _pending, _replicas, _xla
-from tf_sparse_ops._apply import Gradient, Rows, Rule
-from tf_sparse_ops._internals import OptimizerState
-from tf_sparse_ops._ops import arithmetic_type, float64, real_shape, widen
-from tf_sparse_ops._region import Region
-from tf_sparse_ops._selection import Selection
-from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops._backends import id_ops
+from tf_sparse_ops._backends.portable import windows
+from tf_sparse_ops._backends.updates import Gradient, Rows, Rule
+from tf_sparse_ops._backends.views import arithmetic_type, float64, real_shape, widen
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._private import tf_names, xla_names
+from tf_sparse_ops._private.keras_names import OptimizerState
+from tf_sparse_ops._variables import pending, replicas
+from tf_sparse_ops._variables.selections import Selection
+from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import _constraints, _preparation, _refusals
 from tf_sparse_ops.optimizers._accumulation import Accumulator
 from tf_sparse_ops.optimizers._averages import Average, Clock
@@ -93,7 +96,7 @@ class FusedOptimizer(ChecksRestores):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "ema_momentum" and "_book" in vars(self):  # Waiting rows need the old one.
-            with _internals.creation_scope():
+            with tf_names.creation_scope():
                 for average in self._averages():
                     average.catch_up_if_behind()
         super().__setattr__(name, value)
@@ -116,7 +119,7 @@ class FusedOptimizer(ChecksRestores):
         return real_shape(variable)
 
     def _var_key(self, variable: Any) -> str:
-        return _internals.unique_id(target_of(variable))
+        return tf_names.unique_id(target_of(variable))
 
     def build(self, variables: Sequence[Any]) -> None:
         """Creates the state for `variables`."""
@@ -126,7 +129,7 @@ class FusedOptimizer(ChecksRestores):
         book.first_slot = len(self.variables)
         try:
             self._build(list(variables))
-            with _internals.creation_scope():
+            with tf_names.creation_scope():
                 book.saved.finish(self, self._targets())
         except BaseException:  # Such as an interrupt. Half of the state would be of no use.
             self._unbuild()
@@ -142,13 +145,13 @@ class FusedOptimizer(ChecksRestores):
         for variable in variables:
             moving = moving_of(variable)
             if moving is not None:
-                _internals.claim(variable)
+                tf_names.claim(variable)
             trained = Trained(target_of(variable), moving.axis if moving else 0, bool(moving))
             book.trained.setdefault(self._var_key(variable), trained)
         targets = self._targets()
         inherit_exclusions(self, targets)
         fewer_than_restored = self._check_awaited_restore(targets)
-        with _internals.creation_scope():
+        with tf_names.creation_scope():
             self._build_slots(targets)
             for trained in book.trained.values():
                 if "average" in trained.slots:
@@ -166,7 +169,7 @@ class FusedOptimizer(ChecksRestores):
     ) -> keras.Variable:
         """Adds a slot beside `reference_variable`. That of a 16-bit variable is float32."""
         name = name or "var"
-        with _replicas.beside(reference_variable):
+        with replicas.beside(reference_variable):
             slot = self.add_variable(
                 self._slot_shape(reference_variable, name),
                 initializer,
@@ -214,20 +217,20 @@ class FusedOptimizer(ChecksRestores):
             if isinstance(gradient, Rows):
                 size, device = (
                     one.variable.shape[gradient.axis],
-                    _replicas.local(one.variable).device,
+                    replicas.local(one.variable).device,
                 )
-                checks += [_ids.checked(gradient.ids, size, device), gradient.values]
+                checks += [id_ops.checked(gradient.ids, size, device), gradient.values]
             elif not (isinstance(given, tf.Tensor) and given.shape.is_fully_defined()):
                 checks.append(gradient)
         calls = OptimizerState(self).calls
         with tf.control_dependencies([tf.group(checks)]):
             if scales:
                 OptimizerState(self).overwrite_with_gradients(*zip(*scales, strict=True))
-            if _internals.replica_id() and not _replicas.is_mirrored(calls):
+            if tf_names.replica_id() and not replicas.is_mirrored(calls):
                 return  # The replicas share one copy, which the first has updated.
             if trained:
                 self._step(trained, gradients)
-            _replicas.local(calls).assign_add(1, read_value=False)
+            replicas.local(calls).assign_add(1, read_value=False)
 
     def _pair(self, grads: Sequence[Any], variables: Any) -> list[tuple[Any, Any]]:
         """Builds if need be, and returns each gradient that is not None with its variable."""
@@ -280,7 +283,7 @@ class FusedOptimizer(ChecksRestores):
         """Builds anew with state for the parent of `fixed`, and carries all state over."""
         book, moving = self._book, _as_moving(fixed)
         old_slots = self._find(fixed).slots
-        with _internals.creation_scope():
+        with tf_names.creation_scope():
             values = [tf.convert_to_tensor(v) for v in self.variables[book.first_slot :]]
             self._unbuild()
             self._build([moving if variable is fixed else variable for variable in book.listed])
@@ -290,7 +293,7 @@ class FusedOptimizer(ChecksRestores):
                 if id(variable) not in own and variable.shape == value.shape:
                     variable.assign(value)
             if "average" in trained.slots:  # That of a row which never moved is the row.
-                trained.slots["average"].assign(_replicas.view(trained.variable).as_reals().read())
+                trained.slots["average"].assign(replicas.view(trained.variable).as_reals().read())
             for name, slot in trained.slots.items():
                 ids = moving._moving
                 SliceVariable(slot, indices=ids.source, axis=ids.axis).assign(old_slots[name])
@@ -318,7 +321,7 @@ class FusedOptimizer(ChecksRestores):
         return []
 
     def _step(self, trained: list[Trained], gradients: list[Gradient]) -> None:
-        steps, calls = self.gradient_accumulation_steps, _replicas.read(OptimizerState(self).calls)
+        steps, calls = self.gradient_accumulation_steps, replicas.read(OptimizerState(self).calls)
         iterations = calls // steps if steps else calls
         if not steps:
             rule, decays = self._begin_update(trained, iterations)
@@ -329,7 +332,7 @@ class FusedOptimizer(ChecksRestores):
             for one, gradient in zip(trained, gradients, strict=True):
                 one.accumulator.add(gradient)  # type: ignore[union-attr]
             update = functools.partial(self._update_accumulated, trained, gradients, iterations)
-            _xla.run_if(tf.equal((calls + 1) % steps, 0), update)
+            windows.run_if(tf.equal((calls + 1) % steps, 0), update)
         if self._book.clock is not None and self.use_ema:
             self._advance_averages(self._book.clock, trained, gradients, iterations)
 
@@ -337,9 +340,7 @@ class FusedOptimizer(ChecksRestores):
         self, clock: Clock, trained: list[Trained], gradients: list[Gradient], iterations: tf.Tensor
     ) -> None:
         # A graph runs ops on one variable in order, so each of these follows that one's update.
-        handles = (
-            [] if _internals.in_xla() else [_replicas.view(t.variable).handle for t in trained]
-        )
+        handles = [] if xla_names.in_xla() else [replicas.view(t.variable).handle for t in trained]
         updated = [tf.raw_ops.VarIsInitializedOp(resource=handle) for handle in handles]
         with tf.control_dependencies([tf.group(updated)]):
             clock.tick(tf.equal(iterations, 0), self.ema_momentum)
@@ -353,7 +354,7 @@ class FusedOptimizer(ChecksRestores):
                 one.average.guard_weights()
         if self.ema_overwrite_frequency:
             due = tf.equal((iterations + 1) % self.ema_overwrite_frequency, 0)
-            _xla.run_if(due, self._overwrite_with_averages)
+            windows.run_if(due, self._overwrite_with_averages)
 
     def _begin_update(
         self, trained: list[Trained], iterations: tf.Tensor
@@ -391,7 +392,7 @@ class FusedOptimizer(ChecksRestores):
 
     def _update(self, trained: Trained, gradient: Gradient, rule: Rule, decay: tf.Tensor) -> None:
         """Decays, updates and constrains what `gradient` is for."""
-        view, constraint = _replicas.view(trained.variable), trained.variable.constraint
+        view, constraint = replicas.view(trained.variable), trained.variable.constraint
         rows = gradient if isinstance(gradient, Rows) else None
         # A fixed slice is constrained whole, and so is a variable whose rows are tied together.
         if (
@@ -409,7 +410,7 @@ class FusedOptimizer(ChecksRestores):
         if trained.average is not None:
             average = trained.average
             caught_up = [average.catch_up_if_behind() if rows is None else average.catch_up(rows)]
-        slots = [_replicas.view(trained.slots[name]) for name in self._slot_names()]
+        slots = [replicas.view(trained.slots[name]) for name in self._slot_names()]
         with tf.control_dependencies(caught_up):
             rule.apply(view.as_reals(), slots, gradient, decay)
         if constraint is not None and rows is None:
@@ -420,11 +421,11 @@ class FusedOptimizer(ChecksRestores):
     def _before_update(self, trained: Trained, gradient: Gradient, changed: Rows | None) -> None:
         """Finishes what other optimizers have deferred on the rows that will change, or on all."""
         origin = origin_of(trained.variable)
-        if _pending.has_work(origin):
-            view = _replicas.view(trained.variable)
+        if pending.has_work(origin):
+            view = replicas.view(trained.variable)
             region = (view if changed is None else changed.within(view)).region
-            _pending.before_read(origin, region)
-            _pending.before_write(origin, region, writer=self._book.clock)
+            pending.before_read(origin, region)
+            pending.before_write(origin, region, writer=self._book.clock)
 
     def _end_update(self, trained: Trained, rule: Rule, decay: tf.Tensor) -> None:
         """Called once per update for each variable, after `_update` has covered its gradient."""

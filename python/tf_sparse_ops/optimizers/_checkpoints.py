@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from tf_sparse_ops import _internals
-from tf_sparse_ops._internals import SavedObject
+from tf_sparse_ops._private import keras_names, tf_names, trackables
+from tf_sparse_ops._private.trackables import SavedObject
 from tf_sparse_ops.optimizers._manifest import Manifest, origin_of
 from tf_sparse_ops.optimizers._preparation import label
 
@@ -23,14 +23,14 @@ class ChecksRestores(keras.optimizers.Optimizer):
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **kwargs))
         if "_marker" not in vars(self):
-            vars(self)["_marker"] = _internals.AutoTrackable()
+            vars(self)["_marker"] = trackables.AutoTrackable()
             self._marker.optimizer = self
         return children | {_EDGE: self._marker} if save_type == "checkpoint" else children
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name != _EDGE:
             return super()._lookup_dependency(name, *args, **kwargs)
-        _internals.on_unmatched_edge(self, name, self._on_restore)
+        trackables.on_unmatched_edge(self, name, self._on_restore)
         return None
 
     def _on_restore(self, marker: SavedObject) -> None:
@@ -38,7 +38,7 @@ class ChecksRestores(keras.optimizers.Optimizer):
         if not self.built:
             vars(self)["_awaited_restore"] = saved
             return
-        weights = _internals.OptimizerState(self).weights
+        weights = keras_names.OptimizerState(self).weights
         if self._check_weights(saved, saved.matches_outside_optimizers(), weights):
             self._check_fewer_weights()
 
@@ -64,7 +64,7 @@ class ChecksRestores(keras.optimizers.Optimizer):
             if theirs is None:
                 raise self._misfit(f"has no state for {label(weight)}")
             match = matches.get(theirs.number, weight)
-            if _internals.unique_id(match) != _internals.unique_id(weight):
+            if tf_names.unique_id(match) != tf_names.unique_id(weight):
                 raise self._misfit(f"would give the state of {label(match)} to {label(weight)}")
         return len(listed.children) > len(weights)
 

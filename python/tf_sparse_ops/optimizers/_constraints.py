@@ -7,10 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _ids, _internals, _padding
-from tf_sparse_ops._apply import Rows
-from tf_sparse_ops._ops import View
-from tf_sparse_ops._region import NEW_AXIS, move_axis, reshape, sizes_of
+from tf_sparse_ops._backends import id_ops, id_padding
+from tf_sparse_ops._backends.updates import Rows
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._geometry.region import NEW_AXIS, move_axis, reshape, sizes_of
+from tf_sparse_ops._private import xla_names
 
 _IGNORE_ROWS_OF_ZEROS = (
     keras.constraints.MaxNorm,
@@ -42,15 +43,15 @@ def apply_to_rows(constraint: Any, target: View, rows: Rows) -> None:
         values = move_axis(reshape(values, sizes), *moves)
 
     def constrain(values: tf.Tensor) -> tf.Tensor:
-        if _internals.in_xla() and rows.padded and type(constraint) not in _IGNORE_ROWS_OF_ZEROS:
+        if xla_names.in_xla() and rows.padded and type(constraint) not in _IGNORE_ROWS_OF_ZEROS:
             inside = (rows.ids >= 0) & (rows.ids < region.shape[rows.axis])
             return _without_padding(constraint, values, inside, axis)
         return constraint(values)
 
     if spans(constraint, axis, values.shape.rank):  # A repeated row must count once towards a norm.
-        first = _ids.along(_ids.is_first(rows.ids), axis, values.shape.rank)
+        first = id_ops.along(id_ops.is_first(rows.ids), axis, values.shape.rank)
         values = constrain(tf.where(first, values, tf.zeros_like(values)))
-        values = _ids.gather_along(values, _ids.first_positions(rows.ids), axis)
+        values = id_ops.gather_along(values, id_ops.first_positions(rows.ids), axis)
     else:
         values = constrain(values)
     if has_parents_axes:
@@ -63,6 +64,6 @@ def _without_padding(constraint: Any, values: tf.Tensor, real: tf.Tensor, axis: 
     room, ones = tf.size(real), tf.cast(real, tf.int32)
     places = tf.cumsum(ones, exclusive=True)
     order = tf.math.unsorted_segment_sum(tf.range(room) * ones, places, room)
-    packed = _ids.gather_along(values, order, axis)
-    packed = _padding.on_first(tf.reduce_sum(ones), constraint, packed, axis)
-    return _ids.gather_along(packed, places, axis)
+    packed = id_ops.gather_along(values, order, axis)
+    packed = id_padding.on_first(tf.reduce_sum(ones), constraint, packed, axis)
+    return id_ops.gather_along(packed, places, axis)

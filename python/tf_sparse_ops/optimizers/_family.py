@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _replicas
-from tf_sparse_ops._apply import Gradient, Rows, Rule
-from tf_sparse_ops._ops import arithmetic_type, float64, real_shape
+from tf_sparse_ops._backends.updates import Gradient, Rows, Rule
+from tf_sparse_ops._backends.views import arithmetic_type, float64, real_shape
+from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.optimizers._base import FusedOptimizer, register
 from tf_sparse_ops.optimizers._trained import Trained
 
@@ -66,7 +66,7 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
         shared = betas(self)
         mu, mu_next = (shared["beta1"] * (1 - 0.5 * float64(0.96) ** t) for t in (step, step + 1))
-        stored = _replicas.local(self._mu_product)
+        stored = replicas.local(self._mu_product)
         product = float64(stored) * mu
         stored.assign(tf.cast(product, stored.dtype))
         schedule = {"mu": mu, "mu_next": mu_next, "mu_product": product}

@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops import _pending, _replicas
+from tf_sparse_ops._variables import pending, replicas
 from tf_sparse_ops.optimizers._preparation import label
 
 _SAMPLE = 4096  # How many values of a weight its checksum covers.
@@ -59,8 +59,8 @@ def _split(name: str) -> tuple[str, int]:
 
 
 def _checksum(variable: Any) -> int:
-    _pending.before_read(variable)
-    values = tf.reshape(_replicas.read(variable), [-1])
+    pending.before_read(variable)
+    values = tf.reshape(replicas.read(variable), [-1])
     return zlib.crc32(values[:: len(values) // _SAMPLE + 1].numpy().tobytes())
 
 

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _internals
-from tf_sparse_ops._ops import to_reals
+from tf_sparse_ops._backends.views import to_reals
+from tf_sparse_ops._private import tf_names
 from tf_sparse_ops.optimizers._base import register
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
@@ -31,13 +31,13 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         super().__setattr__(name, value)
 
     def _var_key(self, variable: Any) -> str:
-        return _internals.unique_id(variable)
+        return tf_names.unique_id(variable)
 
     def build(self, var_list: Sequence[Any]) -> None:
         """Creates the scale, and builds the inner optimizer."""
         if self.built:
             return
-        with _internals.creation_scope(), self._without_state():
+        with tf_names.creation_scope(), self._without_state():
             super().build(var_list)
             self._load_scale(vars(self).pop("_waiting_scale", ()))
 

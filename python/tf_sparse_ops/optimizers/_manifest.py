@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_sparse_ops import _internals
-from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import _identity
 from tf_sparse_ops.optimizers._identity import Weight
 
@@ -44,7 +44,7 @@ class Manifest:
         by_prefix = collections.defaultdict(list)
         for target in trained:
             origin = origin_of(target)
-            position = positions.setdefault(_internals.unique_id(origin), len(weights))
+            position = positions.setdefault(tf_names.unique_id(origin), len(weights))
             if position == len(weights):
                 weights.append(Weight.of(origin, with_values=with_values))
             parts.append((position, "" if origin is target else target._digest))

@@ -8,12 +8,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _shapes
-from tf_sparse_ops._apply import Gradient, Rows
-from tf_sparse_ops._ops import arithmetic_type, float64, is_trainable, real_shape, to_reals, widen
-from tf_sparse_ops._region import move_axis
-from tf_sparse_ops._selection import Moving
-from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops._backends import shape_checks
+from tf_sparse_ops._backends.updates import Gradient, Rows
+from tf_sparse_ops._backends.views import (
+    arithmetic_type,
+    float64,
+    is_trainable,
+    real_shape,
+    to_reals,
+    widen,
+)
+from tf_sparse_ops._geometry.region import move_axis
+from tf_sparse_ops._gradients import recording
+from tf_sparse_ops._variables.selections import Moving
+from tf_sparse_ops._variables.slice_variable import SliceVariable
 
 Transform = Callable[[tf.Tensor], tf.Tensor]
 
@@ -39,31 +47,33 @@ def checked_dense(gradient: Any, variable: Any) -> tf.Tensor:
         gradient = tf.sparse.to_dense(gradient)
     gradient = tf.convert_to_tensor(gradient, dtype_hint=tf.as_dtype(variable.dtype))
     if not gradient.shape.is_compatible_with(variable.shape):
-        raise _shapes.bad_input(
+        raise shape_checks.bad_input(
             f"The gradient has shape {gradient.shape}, but {variable.name} has shape "
             f"{tf.TensorShape(variable.shape)}."
         )
-    return _shapes.ensure(gradient, variable.shape)
+    return shape_checks.ensure(gradient, variable.shape)
 
 
 def normalize(gradient: Any, variable: Any) -> Gradient:
     """A checked tensor or `Rows` for `target_of(variable)`. Complex numbers become pairs."""
     moving, dtype = moving_of(variable), tf.as_dtype(variable.dtype)
     if not is_trainable(dtype):
-        raise _shapes.bad_input(f"{variable.name} has dtype {dtype.name}, which cannot be trained.")
+        raise shape_checks.bad_input(
+            f"{variable.name} has dtype {dtype.name}, which cannot be trained."
+        )
     if moving is not None:
         shape, axis = tuple(variable.parent.shape), moving.axis
         gradient = Rows.along(
             axis, checked_dense(gradient, variable), moving.ids(shape[axis]), shape
         )
-    elif _gradients.is_dense(gradient):
+    elif recording.is_dense(gradient):
         gradient = checked_dense(gradient, variable)
     else:
         gradient = Rows.of(gradient, tuple(variable.shape))
 
     def convert(values: tf.Tensor) -> tf.Tensor:
         if values.dtype.is_complex and not dtype.is_complex:
-            raise _shapes.bad_input(f"{variable.name} is real, but its gradient is complex.")
+            raise shape_checks.bad_input(f"{variable.name} is real, but its gradient is complex.")
         if dtype.is_complex:
             return to_reals(tf.cast(values, dtype))
         return values if values.dtype == dtype else tf.cast(values, arithmetic_type(dtype))

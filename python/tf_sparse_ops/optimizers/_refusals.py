@@ -9,8 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _internals, _replicas
-from tf_sparse_ops._apply import Gradient, Rows
+from tf_sparse_ops._backends.updates import Gradient, Rows
+from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.optimizers._preparation import label, moving_of
 from tf_sparse_ops.optimizers._trained import Trained
 
@@ -56,11 +57,11 @@ def check_placement(optimizer: keras.optimizers.Optimizer, variables: Sequence[A
     running = tf.distribute.get_strategy()
     if tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context():
         raise RuntimeError("Call apply_gradients inside Strategy.run, not across replicas.")
-    counter = _internals.OptimizerState(optimizer).calls
+    counter = keras_names.OptimizerState(optimizer).calls
     for variable in (*variables, counter):
         name = f"The optimizer {optimizer.name}" if variable is counter else label(variable)
-        if _replicas.is_mirrored(variable):
-            strategy = _internals.strategy_of(variable)
+        if replicas.is_mirrored(variable):
+            strategy = tf_names.strategy_of(variable)
             if strategy.extended is not running.extended and (
                 strategy.num_replicas_in_sync > 1 or running.num_replicas_in_sync > 1
             ):
@@ -70,15 +71,15 @@ def check_placement(optimizer: keras.optimizers.Optimizer, variables: Sequence[A
                 )
         if running.num_replicas_in_sync == 1:
             continue
-        if _replicas.is_mirrored(variable) != _replicas.is_mirrored(counter):
+        if replicas.is_mirrored(variable) != replicas.is_mirrored(counter):
             inside, outside = name, f"the optimizer {optimizer.name}"
-            if _replicas.is_mirrored(counter):
+            if replicas.is_mirrored(counter):
                 inside, outside = outside, inside
             raise ValueError(
                 f"Of a variable and its optimizer, {inside} was made in the strategy's scope and "
                 f"{outside} outside it. Make both in the scope."
             )
-        if _internals.stored(variable).synchronization == tf.VariableSynchronization.ON_READ:
+        if tf_names.stored(variable).synchronization == tf.VariableSynchronization.ON_READ:
             raise ValueError(f"{name} is synchronized on read, so it cannot be trained.")
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_sparse_ops import _internals
-from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops._private import keras_names
+from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers._manifest import Manifest
 
 _REGIONS = "regions"
@@ -41,7 +41,7 @@ class _Saved:
 
     @staticmethod
     def read(store: Any) -> _Saved:
-        keys, path, manifest = list(store.keys()), _internals.entry_path(store), None
+        keys, path, manifest = list(store.keys()), keras_names.entry_path(store), None
         values = [np.asarray(store[str(i)]) for i in range(len(keys) - (_REGIONS in keys))]
         digests = np.asarray(store[_REGIONS] if _REGIONS in keys else [], np.uint64)
         if path is not None:
@@ -57,7 +57,7 @@ class _Saved:
         if len(self.digests):
             store[_REGIONS] = self.digests
         # It has an entry of its own, so that a stock optimizer can load the rest.
-        if self.manifest is not None and (path := _internals.entry_path(store)) is not None:
+        if self.manifest is not None and (path := keras_names.entry_path(store)) is not None:
             store.make(f"{path}/{_MANIFEST}")["json"] = self.manifest.to_array()
 
     @property

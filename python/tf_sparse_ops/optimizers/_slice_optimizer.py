@@ -9,13 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops import _gradients, _ids, _internals, _shapes
-from tf_sparse_ops._apply import Rows
-from tf_sparse_ops._distributed import ShardedSlice
-from tf_sparse_ops._overlaps import RegionIndex
-from tf_sparse_ops._region import Region
-from tf_sparse_ops._selection import Selection
-from tf_sparse_ops._slice_variable import SliceVariable
+from tf_sparse_ops._backends import id_ops, shape_checks
+from tf_sparse_ops._backends.updates import Rows
+from tf_sparse_ops._geometry.overlaps import RegionIndex
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._gradients import recording
+from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._variables.distributed import ShardedSlice
+from tf_sparse_ops._variables.selections import Selection
+from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import _identity, _refusals
 from tf_sparse_ops.optimizers._base import inherit_exclusions, register
 from tf_sparse_ops.optimizers._checkpoints import ChecksRestores
@@ -112,7 +114,7 @@ class SliceOptimizer(Wrapper, ChecksRestores):
     def _group(self) -> None:
         groups: dict[str, list[SliceVariable]] = {}
         for part in self._book.slices:
-            groups.setdefault(_internals.unique_id(part._origin), []).append(part)
+            groups.setdefault(tf_names.unique_id(part._origin), []).append(part)
         for group in groups.values():
             if shared := _overlap(group):
                 raise ValueError(
@@ -122,7 +124,7 @@ class SliceOptimizer(Wrapper, ChecksRestores):
         self._book.by_weight = groups
 
     def _var_key(self, variable: Any) -> str:
-        return _internals.unique_id(variable)
+        return tf_names.unique_id(variable)
 
     def _parts(self, weight: Any) -> list[Any]:
         return self._book.by_weight.get(self._var_key(weight), [weight])
@@ -146,10 +148,10 @@ class SliceOptimizer(Wrapper, ChecksRestores):
         book.trained = [part for weight in weights for part in self._parts(weight)]
         inherit_exclusions(self.inner_optimizer, [v for v in book.trained if not moving_of(v)])
         fewer_than_restored = self._check_awaited_restore(weights)
-        with _internals.creation_scope(), self._without_state():
+        with tf_names.creation_scope(), self._without_state():
             self.inner_optimizer.build(book.trained)
             super().build(weights)
-            _internals.show_averages(self, self.inner_optimizer)
+            keras_names.show_averages(self, self.inner_optimizer)
             book.saved.finish(self, self._targets())
         if fewer_than_restored:
             self._check_fewer_weights()
@@ -176,7 +178,7 @@ class SliceOptimizer(Wrapper, ChecksRestores):
                 parts += [given] * len(own)
                 continue
             grad = _checked(given, weight, own[0].device, checks)
-            parts += [_gradients.cut(grad, part._elements().region) for part in own]
+            parts += [recording.cut(grad, part._elements().region) for part in own]
         with tf.control_dependencies([tf.group(checks)]):
             self.inner_optimizer.apply(parts, variables)
 
@@ -271,15 +273,15 @@ def _checked(grad: Any, weight: Any, device: str, checks: list[tf.Tensor]) -> An
     """`grad`, for a whole weight. Adds to `checks` the ops that raise if it does not fit."""
     shape = tuple(weight.shape)
     if isinstance(grad, tf.IndexedSlices):
-        if _gradients.is_dense(grad):
+        if recording.is_dense(grad):
             return grad
         rows = Rows.of(grad, shape)
-        checks += [rows.values, _ids.checked(rows.ids, shape[0], device)]
+        checks += [rows.values, id_ops.checked(rows.ids, shape[0], device)]
         return grad
     grad = tf.convert_to_tensor(grad, dtype_hint=tf.as_dtype(weight.dtype))
     if not grad.shape.is_compatible_with(shape):
         raise ValueError(f"The gradient has shape {grad.shape}, but {label(weight)} has {shape}.")
     if not grad.shape.is_fully_defined():
-        grad = _shapes.ensure(grad, shape)
+        grad = shape_checks.ensure(grad, shape)
         checks.append(grad)
     return grad

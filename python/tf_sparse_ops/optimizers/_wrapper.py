@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from tf_sparse_ops import _internals
+from tf_sparse_ops._private import keras_names
 
 
 @functools.cache
@@ -49,7 +49,7 @@ class Wrapper(keras.optimizers.Optimizer):
             if name == "inner_optimizer":  # Keras's constructor has set defaults, which would hide.
                 for option in _options(keras.optimizers.Optimizer):
                     vars(self).pop(option, None)
-        elif _internals.is_multi_optimizer(holder) and name != "loss_scale_factor":
+        elif keras_names.is_multi_optimizer(holder) and name != "loss_scale_factor":
             raise AttributeError(
                 f"A MultiOptimizer would ignore {name}. Set it on each of its optimizers."
             )

@@ -1,0 +1,57 @@
+"""Moves values from one region of a parent to another, without an array of the parent's size."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends import id_ops
+from tf_sparse_ops._geometry.region import Region, reshape, sizes_of
+
+
+def _offsets(region: Region) -> tf.Tensor:
+    """The flat offset in the parent of each element, or a negative number for a bad id."""
+    pitches = [math.prod(region.parent_shape[axis + 1 :]) for axis in range(len(region.ranges))]
+    terms = [id_ops.as_vector(region.ranges[axis]) * pitches[axis] for axis in region.strided_axes]
+    if region.indices is not None:
+        points = tf.reshape(tf.cast(region.ids(), tf.int64), [-1, len(region.index_axes)])
+        starts = tf.reduce_sum(points * [pitches[axis] for axis in region.index_axes], axis=1)
+        terms.insert(region.position, tf.where(region.keys() < 0, -(2**62), starts))
+    offsets = sum(id_ops.along(term, i, len(terms)) for i, term in enumerate(terms))
+    return tf.reshape(tf.cast(offsets, tf.int64), [-1])
+
+
+def transfer(values: tf.Tensor, source: Region, target: Region) -> tf.Tensor:
+    """What `target` holds of an array that is zero but for `values`, added at `source`."""
+    if source.same_as(target) and not target.may_repeat:
+        return reshape(values, target.shape)
+    if not (source.is_box and target.is_box):
+        offsets = _offsets(target)
+        places = id_ops.locate(offsets, _offsets(source))
+        flat = id_ops.segment_sum(tf.reshape(values, [-1]), places, sizes_of(offsets)[0], 0)
+        return reshape(flat, target.shape)
+
+    moves = []
+    for axis in range(len(target.ranges)):
+        have, want = source.coordinates(axis), target.coordinates(axis)
+        if not (isinstance(have, range) and isinstance(want, range) and have == want):
+            sizes = [len(x) if isinstance(x, range) else x.shape[0] for x in (have, want)]
+            moves.append((1 if None in sizes else sizes[1] / sizes[0], axis, have, want))
+    values = source.to_box(values)
+    # Axes that shrink go first, so that nothing in between outgrows both regions.
+    for _, axis, have, want in sorted(moves, key=lambda move: move[:2]):
+        count = len(want) if isinstance(want, range) else sizes_of(want)[0]
+        values = id_ops.segment_sum(
+            values, id_ops.locate(want, id_ops.as_vector(have)), count, axis
+        )
+    return target.from_box(values)
+
+
+def first_copies(values: tf.Tensor, region: Region) -> tf.Tensor:
+    """Zeroes all but the first copy of a repeated id, so that the copies sum to the gradient."""
+    if not region.may_repeat or region.is_empty:
+        return values
+    flat = reshape(values, region.op_shape())
+    keep = id_ops.along(id_ops.is_first(region.keys()), region.position, flat.shape.rank)
+    return reshape(tf.where(keep, flat, tf.zeros((), flat.dtype)), region.shape)

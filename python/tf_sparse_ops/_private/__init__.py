@@ -1,0 +1,1 @@
+"""What this package needs of TensorFlow and Keras beyond their public names."""

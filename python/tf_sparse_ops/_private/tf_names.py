@@ -1,0 +1,171 @@
+"""Private names of TensorFlow: variables, graphs, tapes and strategies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.core.framework import variable_pb2
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute.ps_values import AggregatingVariable
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
+from tensorflow.python.distribute.values import DistributedVariable, MirroredVariable
+from tensorflow.python.eager.backprop_util import FlattenNestedIndexedSlices as flatten_rows
+from tensorflow.python.eager.context import eager_mode
+from tensorflow.python.eager.record import could_possibly_record, record_operation, stop_recording
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework.auto_control_deps_utils import register_read_only_resource_op
+from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
+from tensorflow.python.ops import (
+    gen_resource_variable_ops,
+    gen_state_ops,
+    gen_training_ops,
+    resource_variable_ops,
+)
+from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.types.internal import IndexedSlices as AnyIndexedSlices
+
+__all__ = [
+    "AggregatingVariable",
+    "AnyIndexedSlices",
+    "CompositeTensorGradient",
+    "DistributedVariable",
+    "MirroredVariable",
+    "ShardedVariable",
+    "could_possibly_record",
+    "eager_mode",
+    "flatten_rows",
+    "gen_resource_variable_ops",
+    "gen_state_ops",
+    "gen_training_ops",
+    "op_def_registry",
+    "pfor",
+    "record_operation",
+    "register_read_only_resource_op",
+    "resource_variable_ops",
+    "stop_recording",
+    "variable_pb2",
+]
+
+CompositeTensor = tf.__internal__.CompositeTensor
+TensorLike = tf.__internal__.types.Tensor
+is_resource_variable = resource_variable_ops.is_resource_variable
+variable_accessed = resource_variable_ops.variable_accessed
+
+
+def tensor_id(tensor: tf.Tensor) -> int:
+    """The number by which a gradient tape knows `tensor`."""
+    return int(tensor._id)
+
+
+def handle_shape(handle: tf.Tensor) -> tf.TensorShape:
+    """The static shape of the variable behind `handle`."""
+    data = resource_variable_ops.get_eager_safe_handle_data(handle)
+    known = data is not None and data.is_set and data.shape_and_type
+    return tf.TensorShape(data.shape_and_type[0].shape if known else None)
+
+
+def stored(variable: Any) -> Any:
+    """The TensorFlow variable inside a Keras variable, neither cast nor brought up to date."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def copies_of(variable: Any) -> tuple[tf.Variable, ...]:
+    """The plain variables or slices that hold the values of `variable`: one for each replica."""
+    variable = stored(variable)
+    if isinstance(variable, DistributedVariable):
+        return tuple(variable.values)
+    return (variable.get() if isinstance(variable, AggregatingVariable) else variable,)
+
+
+def scratch_variable(value: tf.Tensor) -> tf.Variable:
+    """An eager variable that no strategy, checkpoint or tape gets to know."""
+    return resource_variable_ops.ResourceVariable(value, trainable=False)
+
+
+def unique_id(variable: Any) -> str:
+    """The key under which Keras keeps state for `variable`; the same for each of its replicas."""
+    variable = stored(variable)
+    if isinstance(variable, DistributedVariable):
+        variable = variable.values[0]
+    else:
+        for holder in (variable, getattr(variable, "handle", variable)):
+            if hasattr(holder, "_distributed_container"):
+                variable = holder._distributed_container().values[0]
+                break
+    return str(variable._unique_id)
+
+
+def is_graph_variable(variable: tf.Variable) -> bool:
+    """Whether `variable` belongs to a v1 graph."""
+    return bool(variable._in_graph_mode)
+
+
+def write_op(variable: tf.Variable) -> Any:
+    """The op that reads of `variable` follow, if a write in a graph returned it."""
+    return getattr(variable, "_parent_op", None)
+
+
+def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
+    """The strategy in whose scope `variable` was made."""
+    return getattr(stored(variable), "_distribute_strategy", None)
+
+
+def update_policy(variable: DistributedVariable) -> Any:
+    """What a distributed variable does with a write."""
+    return variable._policy
+
+
+def replica_id() -> int | None:
+    """The local number of the running replica, or None outside `Strategy.run`."""
+    context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    if context is None:
+        return None
+    return tf.get_static_value(context._replica_id) or 0
+
+
+@contextlib.contextmanager
+def creation_scope() -> Iterator[None]:
+    """Leaves any function being traced, and any one replica.
+
+    In a replica, a deferred restore or an assignment would reach only that replica's copy.
+    """
+    with tf.init_scope(), contextlib.ExitStack() as stack:
+        if replica_id() is not None:
+            mode = distribute_lib._CrossReplicaThreadMode(tf.distribute.get_strategy())
+            distribute_lib._push_per_thread_mode(mode)
+            stack.callback(distribute_lib._pop_per_thread_mode)
+        yield
+
+
+def recording(tape: tf.GradientTape) -> contextlib.AbstractContextManager[None]:
+    """A scope in which `tape` records, whether or not it did before."""
+    return tape._ensure_recording()
+
+
+def in_update() -> bool:
+    """Whether a strategy is running a function on one copy of a variable, as it will on each."""
+    return distribute_lib.get_update_replica_id() is not None
+
+
+def enclosing_graphs() -> Iterator[tf.Graph]:
+    """The function graphs being traced, innermost first."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
+def keep_with_graph(value: object) -> None:
+    """Keeps `value` alive for as long as the function that is being traced."""
+    for graph in enclosing_graphs():
+        graph._tso_kept = {**getattr(graph, "_tso_kept", {}), id(value): value}
+
+
+def claim(variable: Any) -> None:
+    """Lets Keras's LossScaleOptimizer key a moving slice that one of our optimizers trains."""
+    for copy in copies_of(variable):
+        copy._claimed = True

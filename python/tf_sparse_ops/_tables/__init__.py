@@ -1,0 +1,1 @@
+"""What an embedding layer and an optimizer share about a table."""

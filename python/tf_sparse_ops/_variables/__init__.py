@@ -1,0 +1,1 @@
+"""`SliceVariable`, plain, mirrored and sharded, and what makes TensorFlow accept it."""

@@ -1,0 +1,69 @@
+"""Finds the copy of a variable that the running replica owns.
+
+Once gradients are reduced, each replica of ours updates its own copies. That needs no `merge_call`,
+so it also works inside `tf.cond` and `tf.while_loop`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._variables.slice_variable import SliceVariable
+
+
+def is_mirrored(variable: Any) -> bool:
+    """Whether each replica has its own copy of `variable`."""
+    return isinstance(tf_names.stored(variable), tf_names.DistributedVariable)
+
+
+def local(variable: Any, replica: int | None = None) -> Any:
+    """The plain variable or slice behind `variable`, for `replica` or else the running one."""
+    variable = tf_names.stored(variable)
+    if isinstance(variable, tf_names.DistributedVariable):
+        return variable.values[(tf_names.replica_id() or 0) if replica is None else replica]
+    return variable.get() if isinstance(variable, tf_names.AggregatingVariable) else variable
+
+
+def view(variable: Any, replica: int | None = None, shape: Any = None) -> View:
+    """All the elements of `local(variable, replica)`."""
+    copy = local(variable, replica)
+    if isinstance(copy, SliceVariable):
+        return copy._view()
+    return View.of(copy, variable.shape if shape is None else shape)
+
+
+def read(variable: Any, replica: int | None = None) -> tf.Tensor:
+    """The value of a whole variable. Neither tapes nor exported functions come to track it."""
+    copy = local(variable, replica)
+    return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
+
+
+def each(variable: Any) -> Iterator[int]:
+    """The running replica, or outside `Strategy.run` every one that holds `variable`."""
+    running = tf_names.replica_id()
+    if running is not None or not is_mirrored(variable):
+        yield running or 0
+        return
+    for replica, copy in enumerate(tf_names.stored(variable).values):
+        with tf.device(copy.device):
+            yield replica
+
+
+@contextlib.contextmanager
+def beside(variable: Any) -> Iterator[None]:
+    """A scope in which new variables are distributed and placed as `variable` is."""
+    variable = tf_names.stored(variable)
+    strategy = tf_names.strategy_of(variable)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(tf_names.creation_scope())
+        if strategy is not None and not tf.distribute.has_strategy():
+            stack.enter_context(strategy.scope())
+        if variable is not None:
+            stack.enter_context(tf.distribute.get_strategy().extended.colocate_vars_with(variable))
+        yield

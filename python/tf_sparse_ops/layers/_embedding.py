@@ -1,0 +1,57 @@
+"""Layers that work with `sparse_mode="exact"`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops._backends import id_ops
+from tf_sparse_ops._private import keras_names, trackables
+from tf_sparse_ops._tables.exact import ExactTable, table_of
+
+
+@keras.saving.register_keras_serializable(package="tf_sparse_ops")
+class Embedding(keras.layers.Embedding):
+    """`keras.layers.Embedding`, whose lookups include the steps that an exact optimizer deferred.
+
+    It has the stock layer's arguments, masking and weights, and with any other optimizer it behaves
+    as that does. Reading, setting or saving the whole table first brings every row up to date.
+    """
+
+    def build(self, input_shape: Any = None) -> None:
+        """Creates the table."""
+        if self.built:
+            return
+        super().build(input_shape)
+        # Workers that step at their own pace have no dense run to equal.
+        asynchronous = isinstance(
+            tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
+        )
+        if self.quantization_mode is None and not asynchronous:
+            ExactTable(keras_names.table_weight(self))
+
+    def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
+        """Quantizes the table, as the stock layer does."""
+        super().quantize(mode, type_check and type(self) is not Embedding, **options)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: Any) -> Any:
+        """Looks up the rows for `inputs`."""
+        table = None if self.lora_enabled else table_of(self.embeddings)
+        if (
+            table is None
+            or keras_names.in_stateless_scope()
+            or trackables.in_save_context()
+            or isinstance(inputs, tf.SparseTensor)
+        ):
+            return super().call(inputs)
+        if isinstance(inputs, tf.RaggedTensor):
+            return inputs.with_flat_values(self.call(inputs.flat_values))
+        ids = tf.convert_to_tensor(inputs)
+        ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int32)
+        rows = table.lookup(id_ops.from_end(tf.reshape(ids, [-1]), self.input_dim))
+        rows = tf.reshape(rows, tf.concat([tf.shape(ids), [self.output_dim]], 0))
+        rows.set_shape(ids.shape.concatenate([self.output_dim]))
+        return tf.cast(rows, self.compute_dtype)
