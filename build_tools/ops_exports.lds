@@ -1,4 +1,5 @@
-/* The ops register themselves when the library loads, so nothing needs a symbol of it. */
+/* The ops and handlers register themselves when the library loads. Python needs one symbol. */
 {
+  global: TsoDescribeRules;
   local: *;
 };

@@ -10,11 +10,11 @@ CORE_SOURCES = ["tf_sparse_ops/core/*.cc", "tf_sparse_ops/cpu/*.cc"]
 CORE_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 
 # Code that is compiled for each minor version of TensorFlow.
-OPS_SOURCES = ["tf_sparse_ops/ops/*.cc", "tf_sparse_ops/kernels/*.cc"]
+OPS_SOURCES = ["tf_sparse_ops/ops/*.cc", "tf_sparse_ops/kernels/*.cc", "tf_sparse_ops/ffi/*.cc"]
 OPS_FLAGS = ["-O2", "-ffp-contract=off", "-D_GLIBCXX_USE_CXX11_ABI=1", "-DEIGEN_MAX_ALIGN_BYTES=64"]
 OPS_CUDA_FLAGS = ["-DTSO_WITH_CUDA"]
 OPS_EXPORTS = "build_tools/ops_exports.lds"
-OPS_LINK_FLAGS = ["-pthread", "-Wl,-z,defs", "-Wl,-rpath,$ORIGIN"]
+OPS_LINK_FLAGS = ["-pthread", "-ldl", "-Wl,-z,defs", "-Wl,-rpath,$ORIGIN"]
 OPS_LIBRARY = "libtso_ops_tf{}_{}.so"
 
 # The device code is one library for all versions. It holds a private copy of the CUDA runtime,

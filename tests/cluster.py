@@ -137,9 +137,9 @@ def coordinate(folder):
     with strategy.scope():
         problem = ShardedProblem()
     graph = run(problem.step, [(batch(number)[0][:, 0],) for number in range(STEPS)])
-    updates = [op for op in graph.get_operations() if op.type == "ResourceSliceApplyAdam"]
+    updates = [op for op in graph.get_operations() if op.type == "ResourceSliceUpdateMany"]
     homes = {id(inside): outside.device for outside, inside in graph.captures}
-    devices = [{homes[id(handle)] for handle in op.inputs[:3]} for op in updates]
+    devices = [{homes[id(handle)] for handle in op.inputs[: op.get_attr("N")]} for op in updates]
     assert all(len(found) == 1 for found in devices), devices
     ids = tf.constant(batch(0)[0][:, 0])
     sent = largest_in(graph, [ids])

@@ -48,6 +48,13 @@ def cpu():
         yield
 
 
+@pytest.fixture(params=["kernels", "portable"])
+def xla_backend(request, monkeypatch):
+    """Has XLA call our kernels, and then do without them."""
+    monkeypatch.setenv("TSO_XLA_KERNELS", "cpu" if request.param == "kernels" else "none")
+    return request.param
+
+
 @pytest.fixture(params=["eager", "function", "xla"])
 def run(request):
     """Wraps a Python function so that it runs in each mode."""

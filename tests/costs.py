@@ -7,8 +7,6 @@ v1 = tf.compat.v1
 
 # These pass a buffer on without touching it.
 FREE = {"ReadVariableOp", "Identity", "IdentityN", "Switch", "Merge", "Enter", "Exit", "_Recv"}
-# These work in place, and have a twin whose output is as large as that work.
-READING_TWINS = {"ResourceSliceAdamCatchUp": "ResourceSliceReadAdamCatchUp"}
 
 
 def largest_output(function, *args):
@@ -26,7 +24,7 @@ def outputs_of(graph, args):
     definition = graph.as_graph_def()
     for nodes in [definition.node, *(f.node_def for f in definition.library.function)]:
         for node in nodes:
-            node.op, node.device = READING_TWINS.get(node.op, node.op), ""
+            node.device = ""
     values = [(value, None) for value in args]
     deferred = tf.nest.flatten([get() for get in graph.deferred_external_captures])
     for outside, inside in [

@@ -4,8 +4,11 @@ import doctest
 import pathlib
 import re
 
+import keras
+import numpy as np
 import pytest
 import support
+import tensorflow as tf
 
 import tf_sparse_ops as tso
 
@@ -41,11 +44,22 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("module", [tso._variables.slice_variable, tso.optimizers._slice_optimizer])
-def test_docstring_examples(module):
-    result = doctest.testmod(module)
-    assert result.attempted > 0
-    assert result.failed == 0
+PUBLIC = [
+    getattr(module, name)
+    for module in (tso, tso.compat, tso.layers, tso.optimizers)
+    for name in module.__all__
+    if callable(getattr(module, name)) and name != "library_path"
+]
+
+
+@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
+def test_everything_public_has_an_example_that_holds(public, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"keras": keras, "np": np, "tf": tf, "tso": tso}
+    examples = doctest.DocTestParser().get_doctest(public.__doc__, names, "", None, None)
+    result = doctest.DocTestRunner().run(examples)
+    assert (result.attempted > 0, result.failed) == (True, 0)
+    assert "Args:" in public.__doc__ or issubclass(public, Warning)
 
 
 def test_the_reference_names_every_op():

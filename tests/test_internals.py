@@ -85,20 +85,6 @@ def test_xla_tracing_is_recognized(run):
     )
 
 
-def test_a_request_for_a_key_is_recognized():
-    class Spy(keras.Variable):
-        @property
-        def value(self):
-            asked.append(keras_names.asked_for_a_key())
-            return super().value
-
-    asked, variable = [], keras.Variable(1.0)
-    variable.__class__ = Spy
-    keras.optimizers.SGD()._var_key(variable)
-    variable.numpy()
-    assert (asked[0], asked[-1]) == (True, False)
-
-
 def test_keras_keeps_exclusions_where_we_look():
     optimizer, (excluded, other) = keras.optimizers.AdamW(), [tf.Variable(1.0) for _ in range(2)]
     optimizer.exclude_from_weight_decay([excluded])

@@ -161,8 +161,6 @@ def call_of(op, data):
     shape = (data.draw(st.integers(1, 4)),) * by_rows + data.draw(
         support.shapes.filter(lambda s: not by_rows or all(s))
     )
-    if op == "ResourceSliceAverageCatchUp":  # It takes its variable for a matrix.
-        shape = (*shape, 1)[:2]
     region, places = draw_region(data, shape, rows=by_rows)
     before, value = random(shape, 0, np.float64), random(places.shape, 1, np.float64)
     variables, part = [tf.Variable(before)], before.ravel()[places]
@@ -184,11 +182,6 @@ def call_of(op, data):
         )
     elif op == "ResourceSliceAssign":
         inputs["value"], after = value, [written(before, value)]
-    elif op == "ResourceSliceAverageCatchUp":
-        variables.append(tf.Variable(np.ones(shape[:1])))
-        inputs |= {"row_step": variables[1].handle, "weights": value}
-        inputs |= {"step": 3.0, "restart": 0.0, "momentum": 0.5}
-        after = [written(before, part / 4 + value * 3 / 4)]
     elif "CatchUp" in op:
         variables += [
             tf.Variable(np.full(s, fill))
@@ -208,7 +201,7 @@ def call_of(op, data):
         )
     else:
         rule = op.removeprefix("ResourceSliceApply")
-        names, slots = updates.op_names(rule), initial_slots(rule, places.shape, tf.float64)
+        names, slots = updates.rule_kinds()[rule], initial_slots(rule, places.shape, tf.float64)
         variables += map(tf.Variable, slots)
         inputs = {name: v.handle for name, v in zip(names.variables, variables, strict=True)}
         inputs |= hyper_of(rule, {}) | {names.gradient: value, "weight_decay": DECAY}
@@ -220,7 +213,9 @@ def call_of(op, data):
     return inputs | region, variables, output, after
 
 
-@pytest.mark.parametrize("op", sorted(set(tso.raw_ops.__all__) - {"CheckSliceIndices"}))
+@pytest.mark.parametrize(
+    "op", sorted(set(tso.raw_ops.__all__) - {"CheckSliceIndices", "ResourceSliceUpdateMany"})
+)
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(data=st.data())
 def test_arbitrary_input_never_aborts_or_half_writes(cpu, op, data):

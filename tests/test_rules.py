@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support import KEYS, SHAPE, TOLERANCE, assert_close, assert_untouched_outside, random
 
 import tf_sparse_ops as tso
-from tf_sparse_ops._backends import updates, views
-from tf_sparse_ops._backends.portable import twins
+from tf_sparse_ops import _backends
+from tf_sparse_ops._backends import dtypes, twins, updates, views
 
 HYPER = {
     "lr": 0.125, "alpha": 0.25, "beta1": 0.875, "beta2": 0.9375, "beta1_power": 0.75,
@@ -32,7 +32,7 @@ VARIANTS = (
     + [
         (rule, {flag: not default})
         for rule in OURS
-        for flag, default in updates.op_names(rule).flags.items()
+        for flag, default in updates.rule_kinds()[rule].flags.items()
     ]
     + [("Ftrl", {"lr_power": -0.75}), ("ProximalAdagrad", {"l1": 0.0}), ("AdagradDA", {"l1": 0.0})]
 )
@@ -64,7 +64,7 @@ def reference(rule, w, slots, g, hyper, decay=DECAY):
     w = w * (1 - decay * hyper.get("lr", hyper.get("alpha")))
     if rule not in STOCK or hyper.get("epsilon_inside_sqrt"):
         return formula(rule, w, slots, g, hyper)
-    names = updates.op_names(rule)
+    names = updates.rule_kinds()[rule]
     with tf.device("/CPU:0"):
         variables = [tf.Variable(x) for x in (w, *slots)]
         handles = {name: v.handle for name, v in zip(names.variables, variables, strict=True)}
@@ -86,7 +86,7 @@ def initial_slots(rule, shape, dtype):
         np.asarray(
             (0.01 if name == "mg" else 1) * (0.5 + np.abs(random(shape, i))), dtype.as_numpy_dtype
         )
-        for i, name in enumerate(updates.op_names(rule).variables[1:], 10)
+        for i, name in enumerate(updates.rule_kinds()[rule].variables[1:], 10)
     ]
 
 
@@ -111,11 +111,11 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
     grad = random(view.shape if ids is None else (len(ids), *view.shape[1:]), 1, dtype)
 
     def update():
-        gradient = (
-            tf.constant(grad) if ids is None else updates.Rows(tf.constant(grad), tf.constant(ids))
-        )
-        bind(rule, hyper).apply(
-            view._view(), list(map(views.View.of, slots)), gradient, views.float64(DECAY)
+        at = None if ids is None else views.Ids(tf.constant(ids))
+        state = list(map(views.View.of, slots))
+        decay = dtypes.float64(DECAY)
+        _backends.update(
+            [updates.Update(bind(rule, hyper), view._view(), state, tf.constant(grad), at, decay)]
         )
 
     def check():
@@ -135,7 +135,7 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
 
 def test_every_stock_op_has_a_twin_with_its_inputs_in_order():
     assert len(STOCK) == 18
-    assert sorted(twins.RULES) == sorted(OURS)
+    assert set(twins.TWINS) == set(updates.rule_kinds()) - {"Add", "Subtract"}
     for rule in STOCK:
         stock = tso._private.tf_names.op_def_registry.get(f"ResourceApply{rule}")
         ours = tso._private.tf_names.op_def_registry.get(f"ResourceSliceApply{rule}")
@@ -146,8 +146,8 @@ def test_every_stock_op_has_a_twin_with_its_inputs_in_order():
 
 @pytest.mark.parametrize(("rule", "changes"), VARIANTS, ids=str)
 def test_rule_over_regions_and_dtypes(device, rule, changes):
-    dtypes = [(dtype, dtype) for dtype in support.FLOATS]
-    for dtype, slot_dtype in [*dtypes, (tf.float16, tf.float32), (tf.bfloat16, tf.float32)]:
+    alike = [(dtype, dtype) for dtype in support.FLOATS]
+    for dtype, slot_dtype in [*alike, (tf.float16, tf.float32), (tf.bfloat16, tf.float32)]:
         before = random(SHAPE, dtype=dtype)
         cases = [(key, None) for key in KEYS.values()]
         cases += [
@@ -160,9 +160,8 @@ def test_rule_over_regions_and_dtypes(device, rule, changes):
             check()
 
 
-@pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize(("rule", "changes"), VARIANTS, ids=str)
-def test_rule_in_compiled_functions(device, rule, changes, xla):
+def test_rule_in_compiled_functions(device, rule, changes, xla_backend):
     cases = [
         (tf.float64, "column_set", None),
         (tf.float32, "reversed", None),
@@ -175,12 +174,12 @@ def test_rule_in_compiled_functions(device, rule, changes, xla):
             random(SHAPE, dtype=dtype),
             KEYS[key],
             dtype,
-            views.arithmetic_type(dtype),
+            dtypes.arithmetic_type(dtype),
             ids,
         )
         for dtype, key, ids in cases
     ]
-    tf.function(lambda: [update() for update, _ in pairs], jit_compile=xla, autograph=False)()
+    tf.function(lambda: [update() for update, _ in pairs], jit_compile=True, autograph=False)()
     for _, check in pairs:
         check()
 

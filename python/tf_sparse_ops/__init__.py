@@ -1,9 +1,8 @@
 """Trains any part of a TensorFlow variable, at the cost of that part."""
 
 from tf_sparse_ops import compat, layers, optimizers, raw_ops
-from tf_sparse_ops._backends import vectorized  # noqa: F401
+from tf_sparse_ops._gradients import of_ops  # noqa: F401
 from tf_sparse_ops._private.library import library_path
-from tf_sparse_ops._variables import distributed  # noqa: F401
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 
 __all__ = ["SliceVariable", "compat", "layers", "library_path", "optimizers", "raw_ops"]

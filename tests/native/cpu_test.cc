@@ -35,15 +35,15 @@ void RunAndCheck(Problem& problem, Digest& digest) {
   UpdateJob job = problem.Update();
   job.skip_bad_ids = false;
   if (problem.selection.has_bad_id) {
-    CheckRefused(cpu::Update(job, {}), "indices[");
+    CheckRefused(cpu::Update({job}, {}), "indices[");
     CheckSameBits(before, problem);
     job.skip_bad_ids = true;
   }
   if (problem.HasAmbiguousSlots()) {
-    CheckRefused(cpu::Update(job, {}), "repeats");
+    CheckRefused(cpu::Update({job}, {}), "repeats");
     return CheckSameBits(before, problem);
   }
-  CHECK_OK(cpu::Update(job, {}));
+  CHECK_OK(cpu::Update({job}, {}));
   CheckUpdate(before, problem);
   digest.Add(problem);
 }
@@ -85,7 +85,7 @@ TEST(cpu, first_bad_id_is_named_even_in_an_empty_region) {
     Problem problem = MakeCopy(Gather({4, width}, 0, {1, 4, -1}), DType::kFloat, random);
     UpdateJob job = problem.Update();
     job.skip_bad_ids = false;
-    CheckRefused(cpu::Update(job, {}), "indices[1] = 4 is not in [0, 4).");
+    CheckRefused(cpu::Update({job}, {}), "indices[1] = 4 is not in [0, 4).");
   }
 }
 

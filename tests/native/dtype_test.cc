@@ -94,7 +94,7 @@ void CheckBackEnd(const Format& format) {
       p.var.SetBits(i * step, sums[i].first);
       p.grad.Set(i, sums[i].second);
     }
-    CHECK_OK(cpu::Update(p.Update(), {}));
+    CHECK_OK(cpu::Update({p.Update()}, {}));
     for (int64_t i = 0; i < count; ++i) CHECK(p.var.Bits(i * step) == expected[i], expected[i]);
   }
 }

@@ -17,7 +17,7 @@ void RunAndCheck(const Problem& before, Random& seeds) {
     CHECK_OK(SimulatedDevice(seeds.Bits()).Update(again.Update()));
     return CheckSameBits(on_grid, again);
   }
-  CHECK_OK(cpu::Update(on_cpu.Update(), {}));
+  CHECK_OK(cpu::Update({on_cpu.Update()}, {}));
   CheckSameBits(on_cpu, on_grid);
 }
 

@@ -36,7 +36,7 @@ void CheckFarRows(Update update, Copy copy) {
 }
 
 TEST(offsets, are_64_bit_on_the_cpu) {
-  CheckFarRows([](const UpdateJob& job) { return cpu::Update(job, {}); },
+  CheckFarRows([](const UpdateJob& job) { return cpu::Update({job}, {}); },
                [](const CopyJob& job) { return cpu::Copy(job, {}); });
 }
 

@@ -11,13 +11,6 @@ constexpr DType kFloatTypes[] = {DType::kHalf, DType::kBfloat16, DType::kFloat, 
 constexpr DType kWordTypes[] = {DType::kInt8, DType::kInt16, DType::kInt32, DType::kInt64};
 constexpr int64_t kGaps = 6, kStep = 20;
 
-const char* NameOf(RuleId rule) {
-#define TSO_RULE_NAME(Name) #Name,
-  constexpr const char* kNames[] = {TSO_FOR_EACH_RULE(TSO_RULE_NAME)};
-#undef TSO_RULE_NAME
-  return kNames[static_cast<int>(rule)];
-}
-
 // Now and then one array is misaligned, which alone must keep a job off the packed path.
 int Shift(Random& random) { return random.OneIn(20) ? random.Pick({1, 2, 4}) : 0; }
 
@@ -55,7 +48,7 @@ int64_t MostRepeats(const Geometry& geometry) {
 }
 
 void Visit(Problem& p, const std::function<void(Problem&)>& visit) {
-  current_case = Join(NameOf(p.rule), " dtypes ", int(p.var.dtype()), int(p.slots[0].dtype()),
+  current_case = Join(InfoOf(p.rule).name, " dtypes ", int(p.var.dtype()), int(p.slots[0].dtype()),
                       int(p.grad.dtype()), " slots_like_parent ", p.slots_like_parent, " preview ",
                       p.preview.count(), " ", p.geometry.Describe());
   visit(p);

@@ -71,7 +71,7 @@ void CheckUpdate(const Problem& p, const Problem& after) {
     int64_t& leader = first[offsets[i]];
     if (leader < 0 || previews) leader = i;
     leads[leader] = true;
-    if (info.has_gradient) grad[leader] += p.grad.Get(i);
+    if (info.has_gradient && (info.sums_repeats || leader == i)) grad[leader] += p.grad.Get(i);
   }
 
   const auto formula = Formula(p);

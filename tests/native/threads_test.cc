@@ -24,7 +24,7 @@ size_t CheckThreadCounts(const Problem& problem, Run run) {
 }
 
 Status Update(Problem& problem, const cpu::Threads& threads) {
-  return cpu::Update(problem.Update(), threads);
+  return cpu::Update({problem.Update()}, threads);
 }
 
 TEST(threads, updates_give_the_same_bits) {

@@ -18,11 +18,12 @@ struct BoundRule {
   using Real = RealType;
   using Rule = RuleTemplate<Real>;
   static constexpr int kSlots = Rule::kSlots;
-  static constexpr bool kByRows = kIsRowRule<Rule>;
+  static constexpr bool kByRows = Describe<Rule>().by_rows;
+  static constexpr bool kNeedsSquares = kRowStateOf<Rule> == RowState::kSquares;
   static constexpr bool kHasGradient = Describe<Rule>().has_gradient;
   static constexpr int kScalars = Describe<Rule>().scalars;
   static constexpr int kFlags = Describe<Rule>().flags;
-  static constexpr int kLr = Describe<Rule>().lr;
+  static constexpr int kRate = Describe<Rule>().rate;
   static_assert(kSlots <= kMaxSlots && kScalars <= kMaxScalars && kFlags <= kMaxFlags);
 
   Rule rule;
@@ -31,8 +32,11 @@ struct BoundRule {
   TSO_HOST_DEVICE explicit BoundRule(const Arguments& arguments)
       : rule(Make(arguments, std::make_index_sequence<kScalars>(),
                   std::make_index_sequence<kFlags>())) {
-    if constexpr (kLr >= 0) decay = arguments.weight_decay.Get(0) * arguments.scalars[kLr].Get(0);
-    if constexpr (std::is_same_v<Rule, rules::AdamCatchUp<Real>>) rule.history = arguments.history;
+    if constexpr (kRate >= 0) {
+      const Buffer& weight_decay = arguments.weight_decay;
+      if (weight_decay.data) decay = weight_decay.Get(0) * arguments.scalars[kRate].Get(0);
+    }
+    if constexpr (kUsesHistory<Rule>) rule.history = arguments.history;
   }
 
   TSO_HOST_DEVICE int64_t Passes([[maybe_unused]] double context) const {
@@ -53,17 +57,21 @@ struct BoundRule {
 
   // Decays one weight and updates it. `element` comes from At. Unused slots are left alone.
   template <typename Element>
-  TSO_HOST_DEVICE void Apply(const Element& element, Real& var, [[maybe_unused]] Real& a,
-                             [[maybe_unused]] Real& b, [[maybe_unused]] Real& c, Real grad) const {
+  TSO_HOST_DEVICE void Apply(const Element& element, Real& var, Real (&slots)[kMaxSlots],
+                             Real grad) const {
     // Multiplying by 1 - decay instead would round a small rate of decay by a percent or more.
-    if constexpr (kLr >= 0) var -= decay == 0 ? 0 : var * decay;
-    if constexpr (kSlots == 0) element(var, grad);
-    if constexpr (kSlots == 1) element(var, a, grad);
-    if constexpr (kSlots == 2) element(var, a, b, grad);
-    if constexpr (kSlots == 3) element(var, a, b, c, grad);
+    if constexpr (kRate >= 0) var -= decay == 0 ? 0 : var * decay;
+    Call(element, var, slots, grad, std::make_index_sequence<kSlots>());
   }
 
  private:
+  template <typename Element, size_t... kSlot>
+  TSO_HOST_DEVICE static void Call(const Element& element, Real& var,
+                                   [[maybe_unused]] Real (&slots)[kMaxSlots], Real grad,
+                                   std::index_sequence<kSlot...>) {
+    element(var, slots[kSlot]..., grad);
+  }
+
   template <size_t... kScalar, size_t... kFlag>
   TSO_HOST_DEVICE static Rule Make([[maybe_unused]] const Arguments& arguments,
                                    std::index_sequence<kScalar...>, std::index_sequence<kFlag...>) {

@@ -12,8 +12,9 @@ namespace tso::rules {
 template <typename Real>
 struct RowwiseAdagrad {
   static constexpr int kSlots = 0;
+  static constexpr RowState kRowState = RowState::kSquares;
   static constexpr Signature kSignature{
-      "RowwiseAdagrad", "var accum lr epsilon grad", "",
+      "var accum lr epsilon grad", "",
       "Per row, accum += mean(grad^2); var -= lr * grad / (sqrt(accum) + epsilon)"};
   Real lr, epsilon;
 
@@ -47,7 +48,8 @@ struct History {
 template <typename Real>
 struct AdamCatchUp {
   static constexpr int kSlots = 2;
-  static constexpr Signature kSignature{"", "var m v row_step step epsilon", "", ""};
+  static constexpr RowState kRowState = RowState::kSteps;
+  static constexpr Signature kSignature{"var m v row_step step epsilon"};
   static constexpr int kTermsPerPass = 4;  // Enough for the default betas in one pass.
   double step;
   Real epsilon;
@@ -104,7 +106,9 @@ struct AdamCatchUp {
 template <typename Real>
 struct AverageCatchUp {
   static constexpr int kSlots = 0;
-  static constexpr Signature kSignature{"", "var row_step step restart momentum grad", "", ""};
+  static constexpr RowState kRowState = RowState::kSteps;
+  static constexpr bool kSumsRepeats = false;  // Each copy of an id brings the same weights.
+  static constexpr Signature kSignature{"var row_step step restart momentum grad"};
   double step, restart, momentum;
 
   struct Element {

@@ -1,4 +1,4 @@
-// The element-wise update rules. Each has a twin of the same name in _rules.py, for XLA.
+// The element-wise update rules. Each has a twin of the same name in Python's twins.py.
 //
 // A constructor takes the op's hyperparameters in order and then its flags. It runs once per
 // launch, in double, so that terms such as 1 - beta2 lose nothing before they are rounded to Real.
@@ -13,7 +13,7 @@ namespace tso::rules {
 template <typename Real>
 struct Add {
   static constexpr int kSlots = 0;
-  static constexpr Signature kSignature{"", "var grad", "", ""};
+  static constexpr Signature kSignature{"var grad"};
 
   TSO_HOST_DEVICE void operator()(Real& var, Real value) const { var += value; }
 };
@@ -26,8 +26,8 @@ struct Subtract : Add<Real> {
 template <typename Real>
 struct GradientDescent {
   static constexpr int kSlots = 0;
-  static constexpr Signature kSignature{"GradientDescent", "var alpha delta", "",
-                                        "var -= alpha * delta"};
+  static constexpr Signature kSignature{"var alpha delta", "", "var -= alpha * delta",
+                                        /*rate=*/"alpha"};
   Real lr;
 
   TSO_HOST_DEVICE explicit GradientDescent(double alpha) : lr(alpha) {}
@@ -37,8 +37,7 @@ struct GradientDescent {
 template <typename Real>
 struct Momentum {
   static constexpr int kSlots = 1;
-  static constexpr Signature kSignature{"Momentum", "var accum lr grad momentum",
-                                        "use_nesterov=false",
+  static constexpr Signature kSignature{"var accum lr grad momentum", "use_nesterov=false",
                                         "accum = accum * momentum + grad; var -= lr * accum"};
   Real lr, momentum;
   bool nesterov;
@@ -54,8 +53,7 @@ struct Momentum {
 template <typename Real>
 struct KerasMomentum {
   static constexpr int kSlots = 1;
-  static constexpr Signature kSignature{"KerasMomentum", "var accum lr grad momentum",
-                                        "use_nesterov=false",
+  static constexpr Signature kSignature{"var accum lr grad momentum", "use_nesterov=false",
                                         "accum = accum * momentum - lr * grad; var += accum"};
   Real lr, momentum;
   bool nesterov;
@@ -72,7 +70,7 @@ template <typename Real>
 struct Adam {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "Adam", "var m v beta1_power beta2_power lr beta1 beta2 epsilon grad", "use_nesterov=false",
+      "var m v beta1_power beta2_power lr beta1 beta2 epsilon grad", "use_nesterov=false",
       "m += (grad - m) * (1 - beta1); v += (grad^2 - v) * (1 - beta2); "
       "var -= lr * sqrt(1 - beta2_power) / (1 - beta1_power) * m / (sqrt(v) + epsilon)"};
   Real step, beta1, rate1, rate2, epsilon;
@@ -100,7 +98,7 @@ template <typename Real>
 struct AdamWithAmsgrad : Adam<Real> {
   static constexpr int kSlots = 3;
   static constexpr Signature kSignature{
-      "AdamWithAmsgrad", "var m v vhat beta1_power beta2_power lr beta1 beta2 epsilon grad", "",
+      "var m v vhat beta1_power beta2_power lr beta1 beta2 epsilon grad", "",
       "Adam, dividing by vhat = max(vhat, v) in place of v"};
 
   using Adam<Real>::Adam;
@@ -115,7 +113,7 @@ template <typename Real>
 struct AdaMax {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "AdaMax", "var m v beta1_power lr beta1 beta2 epsilon grad", "",
+      "var m v beta1_power lr beta1 beta2 epsilon grad", "",
       "m += (grad - m) * (1 - beta1); v = max(beta2 * v, abs(grad)); "
       "var -= lr / (1 - beta1_power) * m / (v + epsilon)"};
   Real step, rate1, beta2, epsilon;
@@ -133,7 +131,7 @@ template <typename Real>
 struct Nadam {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "Nadam", "var m v mu mu_next mu_product beta2_power lr beta1 beta2 epsilon grad", "",
+      "var m v mu mu_next mu_product beta2_power lr beta1 beta2 epsilon grad", "",
       "m and v as in Adam; var -= lr * (mu_next * m / (1 - mu_product * mu_next) + "
       "(1 - mu) * grad / (1 - mu_product)) / (sqrt(v / (1 - beta2_power)) + epsilon)"};
   Real m_step, grad_step, v_scale, rate1, rate2, epsilon;
@@ -157,7 +155,7 @@ template <typename Real>
 struct AdagradV2 {
   static constexpr int kSlots = 1;
   static constexpr Signature kSignature{
-      "AdagradV2", "var accum lr epsilon grad", "update_slots=true epsilon_inside_sqrt=false",
+      "var accum lr epsilon grad", "update_slots=true epsilon_inside_sqrt=false",
       "accum += grad^2; var -= lr * grad / (sqrt(accum) + epsilon)"};
   Real lr, inside, outside;
   bool update_slots;
@@ -175,7 +173,7 @@ struct AdagradV2 {
 
 template <typename Real>
 struct Adagrad : AdagradV2<Real> {
-  static constexpr Signature kSignature{"Adagrad", "var accum lr grad", "update_slots=true",
+  static constexpr Signature kSignature{"var accum lr grad", "update_slots=true",
                                         "accum += grad^2; var -= lr * grad / sqrt(accum)"};
 
   TSO_HOST_DEVICE Adagrad(double lr, bool update_slots)
@@ -192,7 +190,6 @@ template <typename Real>
 struct AdagradDA {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "AdagradDA",
       "var gradient_accumulator gradient_squared_accumulator grad lr l1 l2 global_step", "",
       "With g and gg the sums of grad and grad^2: "
       "var = -lr * shrink(g, l1 * global_step) / (l2 * global_step * lr + sqrt(gg))"};
@@ -211,7 +208,7 @@ template <typename Real>
 struct Adadelta {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "Adadelta", "var accum accum_update lr rho epsilon grad", "",
+      "var accum accum_update lr rho epsilon grad", "",
       "accum averages grad^2; update = sqrt(accum_update + epsilon) / sqrt(accum + epsilon) * "
       "grad; accum_update averages update^2; var -= lr * update"};
   Real lr, rho, rate, epsilon;
@@ -250,7 +247,7 @@ template <typename Real>
 struct RMSProp : RootMeanSquare<Real> {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "RMSProp", "var ms mom lr rho momentum epsilon grad", "",
+      "var ms mom lr rho momentum epsilon grad", "",
       "ms averages grad^2; mom = mom * momentum + lr * grad / sqrt(ms + epsilon); var -= mom"};
 
   using RootMeanSquare<Real>::RootMeanSquare;
@@ -264,7 +261,7 @@ template <typename Real>
 struct CenteredRMSProp : RootMeanSquare<Real> {
   static constexpr int kSlots = 3;
   static constexpr Signature kSignature{
-      "CenteredRMSProp", "var mg ms mom lr rho momentum epsilon grad", "",
+      "var mg ms mom lr rho momentum epsilon grad", "",
       "RMSProp with ms - mg^2 in place of ms, where mg averages grad"};
 
   using RootMeanSquare<Real>::RootMeanSquare;
@@ -278,7 +275,7 @@ template <typename Real>
 struct RMSPropWithoutMomentum : RootMeanSquare<Real> {
   static constexpr int kSlots = 1;
   static constexpr Signature kSignature{
-      "RMSPropWithoutMomentum", "var ms lr rho epsilon grad", "",
+      "var ms lr rho epsilon grad", "",
       "ms averages grad^2; var -= lr * grad / sqrt(ms + epsilon)"};
 
   using RootMeanSquare<Real>::RootMeanSquare;
@@ -291,7 +288,7 @@ template <typename Real>
 struct CenteredRMSPropWithoutMomentum : RootMeanSquare<Real> {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "CenteredRMSPropWithoutMomentum", "var mg ms lr rho epsilon grad", "",
+      "var mg ms lr rho epsilon grad", "",
       "mg averages grad; ms averages grad^2; var -= lr * grad / sqrt(ms - mg^2 + epsilon)"};
 
   using RootMeanSquare<Real>::RootMeanSquare;
@@ -304,8 +301,7 @@ template <typename Real>
 struct FtrlV2 {
   static constexpr int kSlots = 2;
   static constexpr Signature kSignature{
-      "FtrlV2", "var accum linear grad lr l1 l2 l2_shrinkage lr_power",
-      "multiply_linear_by_lr=false",
+      "var accum linear grad lr l1 l2 l2_shrinkage lr_power", "multiply_linear_by_lr=false",
       "Ftrl, with grad + 2 * l2_shrinkage * var in place of grad in the linear term"};
   Real scale, per_lr, l1, ridge, shrinkage, power;
   bool square_root;
@@ -335,7 +331,7 @@ struct FtrlV2 {
 template <typename Real>
 struct Ftrl : FtrlV2<Real> {
   static constexpr Signature kSignature{
-      "Ftrl", "var accum linear grad lr l1 l2 lr_power", "multiply_linear_by_lr=false",
+      "var accum linear grad lr l1 l2 lr_power", "multiply_linear_by_lr=false",
       "accum += grad^2; q = accum^-lr_power / lr; linear += grad - (q - previous q) * var; "
       "var = -shrink(linear, l1) / (q + 2 * l2)"};
 
@@ -347,8 +343,8 @@ template <typename Real>
 struct ProximalGradientDescent {
   static constexpr int kSlots = 0;
   static constexpr Signature kSignature{
-      "ProximalGradientDescent", "var alpha l1 l2 delta", "",
-      "var = shrink(var - alpha * delta, alpha * l1) / (1 + alpha * l2)"};
+      "var alpha l1 l2 delta", "",
+      "var = shrink(var - alpha * delta, alpha * l1) / (1 + alpha * l2)", /*rate=*/"alpha"};
   Real lr, l1, l2;
 
   TSO_HOST_DEVICE ProximalGradientDescent(double lr, double l1, double l2)
@@ -363,7 +359,7 @@ template <typename Real>
 struct ProximalAdagrad : ProximalGradientDescent<Real> {
   static constexpr int kSlots = 1;
   static constexpr Signature kSignature{
-      "ProximalAdagrad", "var accum lr l1 l2 grad", "",
+      "var accum lr l1 l2 grad", "",
       "accum += grad^2; proximal gradient descent with alpha = lr / sqrt(accum)"};
 
   using ProximalGradientDescent<Real>::ProximalGradientDescent;
@@ -391,7 +387,7 @@ struct SignAgreement {
 template <typename Real>
 struct AddSign : SignAgreement<Real> {
   static constexpr Signature kSignature{
-      "AddSign", "var m lr alpha sign_decay beta grad", "",
+      "var m lr alpha sign_decay beta grad", "",
       "m averages grad; var -= lr * (alpha + sign_decay * sign(grad) * sign(m)) * grad"};
 
   TSO_HOST_DEVICE AddSign(double lr, double alpha, double sign_decay, double beta)
@@ -402,7 +398,7 @@ struct AddSign : SignAgreement<Real> {
 template <typename Real>
 struct PowerSign : SignAgreement<Real> {
   static constexpr Signature kSignature{
-      "PowerSign", "var m lr logbase sign_decay beta grad", "",
+      "var m lr logbase sign_decay beta grad", "",
       "m averages grad; var -= lr * exp(logbase * sign_decay * sign(grad) * sign(m)) * grad"};
 
   TSO_HOST_DEVICE PowerSign(double lr, double logbase, double sign_decay, double beta)
@@ -414,7 +410,7 @@ template <typename Real>
 struct Lion {
   static constexpr int kSlots = 1;
   static constexpr Signature kSignature{
-      "Lion", "var m lr beta1 beta2 grad", "",
+      "var m lr beta1 beta2 grad", "",
       "var -= lr * sign(beta1 * m + (1 - beta1) * grad); m = beta2 * m + (1 - beta2) * grad"};
   Real lr, beta1, rate1, beta2, rate2;
 

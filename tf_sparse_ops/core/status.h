@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace tso {
@@ -16,8 +17,7 @@ struct [[nodiscard]] Status {
   bool ok() const { return code == kOk; }
 };
 
-inline std::string ToText(const std::string& text) { return text; }
-inline std::string ToText(const char* text) { return text; }
+inline std::string ToText(std::string_view text) { return std::string(text); }
 inline std::string ToText(int64_t number) { return std::to_string(number); }
 
 inline std::string ToText(const std::vector<int64_t>& numbers) {

@@ -1,6 +1,8 @@
 // The CPU back end. A call that fails has written nothing.
 #pragma once
 
+#include <vector>
+
 #include "tf_sparse_ops/core/job.h"
 #include "tf_sparse_ops/core/status.h"
 #include "tf_sparse_ops/cpu/threads.h"
@@ -8,6 +10,9 @@
 namespace tso::cpu {
 
 Status Copy(const CopyJob& job, const Threads& threads);
-Status Update(const UpdateJob& job, const Threads& threads);
+
+// Checks the ids of all jobs before it writes for any. Jobs on one variable run in their order,
+// and the others share the threads.
+Status Update(const std::vector<UpdateJob>& jobs, const Threads& threads);
 
 }  // namespace tso::cpu

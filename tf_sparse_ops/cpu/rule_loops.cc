@@ -20,18 +20,16 @@ namespace {
 template <typename Bound, typename Element, typename Real>
 TSO_HOST_DEVICE void Sweep(const Bound& bound, const Element& element, Real* const* arrays,
                            const Real* grad, int64_t count) {
-  Real *const vars = arrays[0], *const as = arrays[1], *const bs = arrays[2], *const cs = arrays[3];
+  Real* const vars = arrays[0];
+  Real* stored[kMaxSlots] = {};
+  for (int s = 0; s < Bound::kSlots; ++s) stored[s] = arrays[1 + s];
   TSO_INDEPENDENT_ITERATIONS
   for (int64_t i = 0; i < count; ++i) {
-    Real var = vars[i];
-    Real a = Bound::kSlots > 0 ? as[i] : 0;
-    Real b = Bound::kSlots > 1 ? bs[i] : 0;
-    Real c = Bound::kSlots > 2 ? cs[i] : 0;
-    bound.Apply(element, var, a, b, c, Bound::kHasGradient ? grad[i] : 0);
+    Real var = vars[i], slots[kMaxSlots] = {};
+    for (int s = 0; s < Bound::kSlots; ++s) slots[s] = stored[s][i];
+    bound.Apply(element, var, slots, Bound::kHasGradient ? grad[i] : 0);
     vars[i] = var;
-    if (Bound::kSlots > 0) as[i] = a;
-    if (Bound::kSlots > 1) bs[i] = b;
-    if (Bound::kSlots > 2) cs[i] = c;
+    for (int s = 0; s < Bound::kSlots; ++s) stored[s][i] = slots[s];
   }
 }
 

@@ -1,303 +1,95 @@
-// The one CPU traversal that every rule runs in.
+// Runs a list of jobs: all of their checks, and then all of their writes.
 #include <algorithm>
-#include <utility>
+#include <unordered_set>
 
 #include "tf_sparse_ops/cpu/cpu.h"
-#include "tf_sparse_ops/cpu/gradient.h"
 #include "tf_sparse_ops/cpu/grouping.h"
-#include "tf_sparse_ops/cpu/rule_loops.h"
-#include "tf_sparse_ops/cpu/staging.h"
-#include "tf_sparse_ops/cpu/walk.h"
+#include "tf_sparse_ops/cpu/traversal.h"
 
 namespace tso::cpu {
 namespace {
 
-constexpr int kArrays = 1 + kMaxSlots;
-constexpr int64_t kBlock = 256;  // Elements staged at a time; all blocks fit the first cache.
-constexpr int64_t kBand = 16;
-constexpr int kListedRuns = 128;
-constexpr int64_t kListedSums = 8 * kBlock;
-constexpr int64_t kShortestRun = 8;  // Shorter runs are batched, or they would not fill a vector.
+constexpr int64_t kIdsWorthAThread = 4096;
 
-template <typename Real>
-class Traversal {
- public:
-  Traversal(const UpdateJob& job, const Entries& entries)
-      : job_(job),
-        region_(job.region),
-        entries_(entries),
-        info_(InfoOf(job.rule)),
-        arrays_(1 + info_.slots),
-        stride_(region_.inner.RunStride()),
-        loop_(job.rule, job.arguments),
-        gradient_(region_, entries, job.grad) {
-    for (int a = 0; a < arrays_; ++a) {
-      Array& array = array_[a];
-      array.buffer = a == 0 ? job.var : job.slots[a - 1];
-      array.staging = Staging<Real>::For(array.buffer.dtype);
-      array.dense = a > 0 && !job.slots_like_parent;
-      array.in_place = array.buffer.dtype == kDTypeOf<Real> && (array.dense || stride_ == 1) &&
-                       !job.preview.data;
-      all_in_place_ &= array.in_place;
-    }
-  }
-
-  Status Run(const Threads& threads) {
-    if (info_.has_gradient) TSO_RETURN_IF_ERROR(gradient_.SumTiles(threads));
-    if (!info_.by_rows && region_.inner.RunLength() < kShortestRun) {
-      UpdateInBatches(threads);
-      return {};
-    }
-    int64_t grain = Grain(region_);
-    if (info_.by_rows) grain = CeilDiv(grain, region_.inner.count) * region_.inner.count;
-    threads.For(region_.Count(), grain, [&](int64_t begin, int64_t end) {
-      all_in_place_ ? UpdateInPlace(begin, end) : UpdateStaged(begin, end);
-    });
-    return {};
-  }
-
- private:
-  struct Array {
-    Buffer buffer;
-    Staging<Real> staging;
-    bool dense, in_place;
-  };
-
-  struct alignas(64) Blocks {
-    Real array[kArrays][kBlock], grad[kBlock];
-  };
-
-  bool Updates(int64_t entry) const {
-    return entries_.IsFirst(entry) && entries_.Key(entry) < region_.keyed.count;
-  }
-
-  // Lists runs in the variables' own memory, so that one tight loop can prefetch and update them.
-  void UpdateInPlace(int64_t begin, int64_t end) const {
-    cpu::Run<Real> runs[kListedRuns];
-    alignas(64) Real sums[kListedSums], block[kBlock];
-    int listed = 0;
-    int64_t summed = 0;
-    const bool converts = info_.has_gradient && job_.grad.dtype != kDTypeOf<Real>;
-    const int64_t ahead = PrefetchCount(region_.inner);
-    ForEachRow(region_, begin, end, [&](const Row& row) {
-      if (info_.by_rows && row.entry + kPrefetchRows < entries_.count) {
-        PrefetchRowState(row.outer, row.entry + kPrefetchRows, ahead);
-      }
-      if (!Updates(row.entry)) return;
-      const int64_t parent = region_.ParentOffset(row.outer, entries_.Key(row.entry));
-      const int64_t dense = region_.DenseOffset(row.outer, entries_.Position(row.entry));
-      const double context = info_.by_rows ? BeginRow(row, block) : 0;
-      const bool staged = converts || (info_.has_gradient && !entries_.IsLast(row.entry));
-      ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
-        const int64_t step = staged ? kBlock : length;
-        for (int64_t i = 0; i < length; i += step) {
-          if (listed == kListedRuns || summed + kBlock > kListedSums) {
-            loop_.Update(runs, listed);
-            listed = summed = 0;
-          }
-          cpu::Run<Real>& run = runs[listed++];
-          run = {{}, nullptr, std::min(step, length - i), context};
-          for (int a = 0; a < arrays_; ++a) {
-            run.arrays[a] = array_[a].buffer.template As<Real>() + i +
-                            (array_[a].dense ? dense + index : parent + offset);
-          }
-          if (staged) {
-            gradient_.Sum(row.outer, row.entry, index + i, run.count, sums + summed);
-            run.grad = sums + std::exchange(summed, summed + run.count);
-          } else if (info_.has_gradient) {
-            run.grad = job_.grad.As<Real>() + dense + index + i;
-          }
-        }
-      });
-    });
-    if (listed > 0) loop_.Update(runs, listed);
-  }
-
-  // For arrays that are strided or of another dtype, and for previews.
-  void UpdateStaged(int64_t begin, int64_t end) const {
-    Blocks blocks;
-    const int64_t ahead = PrefetchCount(region_.inner);
-    ForEachRow(region_, begin, end, [&](const Row& row) {
-      if (region_.gathered && row.entry + kPrefetchRows < entries_.count) {
-        PrefetchRow(row.outer, row.entry + kPrefetchRows, ahead);
-      }
-      const int64_t dense = region_.DenseOffset(row.outer, entries_.Position(row.entry));
-      if (!Updates(row.entry)) {
-        for (int64_t i = row.begin; job_.preview.data && i < row.end; ++i) {
-          job_.preview.Set(dense + i, 0);
-        }
-        return;
-      }
-      const int64_t parent = region_.ParentOffset(row.outer, entries_.Key(row.entry));
-      const double context = info_.by_rows ? BeginRow(row, blocks.grad) : 0;
-      ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
-        for (int64_t i = 0; i < length; i += kBlock) {
-          const int64_t count = std::min(kBlock, length - i);
-          const Real* grad = info_.has_gradient ? gradient_.Read(row.outer, row.entry, index + i,
-                                                                 count, blocks.grad)
-                                                : nullptr;
-          UpdateRun(context, parent + offset + i * stride_, dense + index + i, grad, count, blocks);
-        }
-      });
-    });
-  }
-
-  // What BeginRow reads.
-  TSO_HOST_DEVICE void PrefetchRowState(int64_t outer, int64_t entry, int64_t count) const {
-    if (!Updates(entry)) return;
-    const int64_t dense = region_.DenseOffset(outer, entries_.Position(entry));
-    if (info_.has_gradient) Prefetch(job_.grad, dense, count);
-    if (info_.by_rows) Prefetch(job_.row_slot, RowSlotOffset(entry), 1);
-  }
-
-  TSO_HOST_DEVICE void PrefetchRow(int64_t outer, int64_t entry, int64_t count) const {
-    if (!Updates(entry)) return;
-    PrefetchRowState(outer, entry, count);
-    const int64_t dense = region_.DenseOffset(outer, entries_.Position(entry));
-    const int64_t parent = region_.ParentOffset(outer, entries_.Key(entry));
-    for (int a = 0; a < arrays_; ++a) {
-      Prefetch(array_[a].buffer, array_[a].dense ? dense : parent, count);
-    }
-  }
-
-  int64_t RowSlotOffset(int64_t entry) const {
-    return job_.RowSlotOffset(entries_.Key(entry), entries_.Position(entry));
-  }
-
-  double BeginRow(const Row& row, Real* block) const {
-    Real squares = 0;
-    for (int64_t i = 0; info_.has_gradient && i < row.end; i += kBlock) {
-      const int64_t count = std::min(kBlock, row.end - i);
-      const Real* grad = gradient_.Read(row.outer, row.entry, i, count, block);
-      squares += gradient_.staging().sum_squares(grad, count);
-    }
-    const int64_t at = RowSlotOffset(row.entry);
-    double state = job_.row_slot.Get(at);
-    const double context = loop_.BeginRow(state, squares / static_cast<Real>(row.end));
-    if (!job_.preview.data) job_.row_slot.Set(at, state);
-    return context;
-  }
-
-  TSO_HOST_DEVICE void UpdateRun(double context, int64_t parent, int64_t dense, const Real* grad,
-                                 int64_t count, Blocks& blocks) const {
-    cpu::Run<Real> run{{}, grad, count, context};
-    Real** const values = run.arrays;
-    for (int a = 0; a < arrays_; ++a) {
-      const Array& array = array_[a];
-      const int64_t at = array.dense ? dense : parent;
-      values[a] = array.in_place ? array.buffer.template As<Real>() + at : blocks.array[a];
-      if (!array.in_place) {
-        array.staging.load(array.buffer.data, at, array.dense ? 1 : stride_, values[a], count);
-      }
-    }
-    loop_.Update(&run, 1);
-    if (job_.preview.data) {
-      return array_[0].staging.store(job_.preview.data, dense, 1, values[0], count);
-    }
-    for (int a = 0; a < arrays_; ++a) {
-      const Array& array = array_[a];
-      if (array.in_place) continue;
-      array.staging.store(array.buffer.data, array.dense ? dense : parent,
-                          array.dense ? 1 : stride_, values[a], count);
-    }
-  }
-
-  // Elements from many short runs, with their places at the first outer index.
-  struct Batch {
-    int64_t size = 0, repeats = 0;
-    int64_t parent[kBlock], dense[kBlock];
-    struct Repeated {
-      int64_t entry, index, place, count;
-    } repeated[kBlock];
-  };
-
-  // Finding places costs more than updating them, so a band of outer indices shares one batch.
-  void UpdateInBatches(const Threads& threads) const {
-    Region bands = region_;
-    bands.outer.count = CeilDiv(region_.outer.count, kBand);
-    // Smaller pieces would have threads share the cache lines of dense arrays.
-    const int64_t grain = Grain(region_) / std::min<int64_t>(region_.outer.count, 4);
-    threads.For(bands.Count(), grain, [&](int64_t begin, int64_t end) {
-      Batch batch;
-      int64_t band = 0;
-      ForEachRow(bands, begin, end, [&](const Row& row) {
-        if (!Updates(row.entry)) return;
-        if (row.outer != band) UpdateBand(std::exchange(band, row.outer), batch);
-        const int64_t parent = region_.ParentOffset(0, entries_.Key(row.entry));
-        const int64_t dense = region_.DenseOffset(0, entries_.Position(row.entry));
-        ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
-          if (batch.size + length > kBlock) UpdateBand(band, batch);
-          const int64_t size = batch.size;
-          if (!entries_.IsLast(row.entry)) {
-            batch.repeated[batch.repeats++] = {row.entry, index, size, length};
-          }
-          for (int64_t i = 0; i < length && i < kShortestRun; ++i) {
-            batch.parent[size + i] = parent + offset + i * stride_;
-            batch.dense[size + i] = dense + index + i;
-          }
-          batch.size = size + length;
-        });
-      });
-      UpdateBand(band, batch);
-    });
-  }
-
-  // Empties the batch.
-  void UpdateBand(int64_t band, Batch& batch) const {
-    const int64_t end = std::min(region_.outer.count, (band + 1) * kBand);
-    for (int64_t outer = band * kBand; batch.size > 0 && outer < end; ++outer) {
-      UpdateBatch(outer, batch);
-    }
-    batch.size = batch.repeats = 0;
-  }
-
-  void UpdateBatch(int64_t outer, const Batch& batch) const {
-    Blocks blocks;
-    const int64_t parent = region_.outer.Offset(outer), dense = region_.DenseOffset(outer, 0);
-    gradient_.staging().gather(job_.grad.data, dense, batch.dense, blocks.grad, batch.size);
-    for (int64_t r = 0; r < batch.repeats; ++r) {
-      const auto& run = batch.repeated[r];
-      gradient_.Sum(outer, run.entry, run.index, run.count, blocks.grad + run.place);
-    }
-    cpu::Run<Real> run{{}, blocks.grad, batch.size, 0};
-    for (int a = 0; a < arrays_; ++a) {
-      const Array& array = array_[a];
-      run.arrays[a] = blocks.array[a];
-      array.staging.gather(array.buffer.data, array.dense ? dense : parent,
-                           array.dense ? batch.dense : batch.parent, run.arrays[a], batch.size);
-    }
-    loop_.Update(&run, 1);
-    for (int a = 0; a < arrays_; ++a) {
-      const Array& array = array_[a];
-      array.staging.scatter(array.buffer.data, array.dense ? dense : parent,
-                            array.dense ? batch.dense : batch.parent, run.arrays[a], batch.size);
-    }
-  }
-
-  const UpdateJob& job_;
-  const Region& region_;
-  const Entries entries_;
-  const RuleInfo& info_;
-  const int arrays_;
-  const int64_t stride_;
-  const RuleLoop<Real> loop_;
-  SummedGradient<Real> gradient_;
-  Array array_[kArrays];
-  bool all_in_place_ = true;
+struct Prepared {
+  Status status;
+  Grouping grouping;
+  std::unique_ptr<Traversal> traversal;  // Null for an empty region.
 };
 
-}  // namespace
-
-Status Update(const UpdateJob& job, const Threads& threads) {
-  Grouping grouping;
+Status Prepare(const UpdateJob& job, const Threads& threads, Prepared* prepared) {
+  Grouping& grouping = prepared->grouping;
   TSO_RETURN_IF_ERROR(
       grouping.Build(job.region, job.indices, job.skip_bad_ids, /*sort=*/!job.preview.data));
   if (job.region.Count() == 0) return {};
   if (!job.slots_like_parent && InfoOf(job.rule).Variables() > 1) {
     TSO_RETURN_IF_ERROR(grouping.CheckDistinct(job.region, job.indices));
   }
-  return job.var.dtype == DType::kDouble ? Traversal<double>(job, grouping.entries()).Run(threads)
-                                         : Traversal<float>(job, grouping.entries()).Run(threads);
+  prepared->traversal = Traversal::For(job, grouping.entries());
+  return prepared->traversal->Prepare(threads);
+}
+
+// Jobs that share no variable, and so can run at the same time.
+class Wave {
+ public:
+  // Adds the job, after running the wave so far if that has one of its variables.
+  void Add(const UpdateJob& job, const Traversal& traversal, const Threads& threads) {
+    std::vector<const void*> arrays = {job.var.data, job.row_slot.data};
+    for (const Buffer& slot : job.slots) arrays.push_back(slot.data);
+    const auto is_taken = [&](const void* array) { return array && written_.count(array); };
+    if (std::any_of(arrays.begin(), arrays.end(), is_taken)) Run(threads);
+    written_.insert(arrays.begin(), arrays.end());
+    traversals_.push_back(&traversal);
+    ends_.push_back(Pieces() + CeilDiv(traversal.Items(), traversal.ItemsPerPiece()));
+    full_pieces_ += static_cast<double>(traversal.Items()) / traversal.ItemsPerPiece();
+  }
+
+  // Runs and forgets the jobs.
+  void Run(const Threads& threads) {
+    // Small jobs make small pieces, so a thread takes several at a time.
+    const int64_t grain = std::max<int64_t>(1, Pieces() / std::max(1.0, full_pieces_) / 2);
+    threads.For(Pieces(), grain, [&](int64_t begin, int64_t end) {
+      for (int64_t piece = begin; piece < end; ++piece) RunPiece(piece);
+    });
+    *this = Wave();
+  }
+
+ private:
+  int64_t Pieces() const { return ends_.empty() ? 0 : ends_.back(); }
+
+  void RunPiece(int64_t piece) const {
+    const size_t job = std::upper_bound(ends_.begin(), ends_.end(), piece) - ends_.begin();
+    const Traversal& traversal = *traversals_[job];
+    const int64_t begin = (piece - (job ? ends_[job - 1] : 0)) * traversal.ItemsPerPiece();
+    traversal.Update(begin, std::min(traversal.Items(), begin + traversal.ItemsPerPiece()));
+  }
+
+  std::unordered_set<const void*> written_;
+  std::vector<const Traversal*> traversals_;
+  std::vector<int64_t> ends_;  // The number of pieces up to and including each job.
+  double full_pieces_ = 0;
+};
+
+}  // namespace
+
+Status Update(const std::vector<UpdateJob>& jobs, const Threads& threads) {
+  std::vector<Prepared> prepared(jobs.size());
+  int64_t ids = 1;
+  for (const UpdateJob& job : jobs) ids += job.region.gathered ? job.region.ids : 0;
+  const int64_t count = jobs.size(), grain = std::max<int64_t>(1, count * kIdsWorthAThread / ids);
+  threads.For(count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      prepared[i].status = Prepare(jobs[i], threads, &prepared[i]);
+    }
+  });
+  for (const Prepared& one : prepared) TSO_RETURN_IF_ERROR(one.status);
+
+  Wave wave;
+  for (int64_t i = 0; i < count; ++i) {
+    if (prepared[i].traversal) wave.Add(jobs[i], *prepared[i].traversal, threads);
+  }
+  wave.Run(threads);
+  return {};
 }
 
 }  // namespace tso::cpu

@@ -78,6 +78,7 @@ struct SummedGradient {
   Entries entries;
   Buffer grad;
   Real* sums = nullptr;
+  bool sums_repeats = true;  // Or else the first copy of an id stands for all.
 
   template <int kWidth>
   TSO_HOST_DEVICE Pack<Real, kWidth> Term(const Region& region, const Tiling::Place& place,
@@ -88,7 +89,9 @@ struct SummedGradient {
 
   template <int kWidth>
   TSO_HOST_DEVICE Pack<Real, kWidth> Read(const Region& region, const Tiling::Place& place) const {
-    if (entries.IsLast(place.entry)) return Term<kWidth>(region, place, place.entry, 0);
+    if (!sums_repeats || entries.IsLast(place.entry)) {
+      return Term<kWidth>(region, place, place.entry, 0);
+    }
     Pack<Real, kWidth> sum;
     int64_t j = place.entry;
     do {
@@ -219,8 +222,12 @@ struct UpdatePack {
       const auto element = rule.At(context, pass);
       TSO_UNROLL
       for (int i = 0; i < kWidth; ++i) {
-        rule.Apply(element, var.value[i], slots[0].value[i], slots[1].value[i], slots[2].value[i],
-                   grad.value[i]);
+        Real state[kMaxSlots];
+        TSO_UNROLL
+        for (int s = 0; s < kMaxSlots; ++s) state[s] = slots[s].value[i];
+        rule.Apply(element, var.value[i], state, grad.value[i]);
+        TSO_UNROLL
+        for (int s = 0; s < kMaxSlots; ++s) slots[s].value[i] = state[s];
       }
     }
 

@@ -73,9 +73,10 @@ Status Copy(const CopyJob& job, Stream& stream) {
   return RunCopy(job, gpu);
 }
 
-Status Update(const UpdateJob& job, Stream& stream) {
+Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Gpu gpu(stream);
-  return RunUpdate(job, gpu);
+  for (const UpdateJob& job : jobs) TSO_RETURN_IF_ERROR(RunUpdate(job, gpu));
+  return {};
 }
 
 Status CopyBytes(void* to, const void* from, size_t bytes, Stream& stream) {

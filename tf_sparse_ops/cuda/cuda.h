@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "tf_sparse_ops/core/job.h"
 #include "tf_sparse_ops/core/status.h"
@@ -27,7 +28,7 @@ class Stream {
 };
 
 TSO_CUDA_EXPORT Status Copy(const CopyJob& job, Stream& stream);
-TSO_CUDA_EXPORT Status Update(const UpdateJob& job, Stream& stream);
+TSO_CUDA_EXPORT Status Update(const std::vector<UpdateJob>& jobs, Stream& stream);
 
 TSO_CUDA_EXPORT Status CopyBytes(void* to, const void* from, size_t bytes, Stream& stream);
 TSO_CUDA_EXPORT Status ZeroBytes(void* to, size_t bytes, Stream& stream);

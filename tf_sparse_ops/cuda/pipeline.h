@@ -99,7 +99,7 @@ Status CoverUpdate(const UpdateJob& job, int64_t entries, Launch launch) {
 template <typename Real, typename Device>
 Status SumTiles(const UpdateJob& job, Device& device, SummedGradient<Real>* gradient) {
   const Entries& entries = gradient->entries;
-  if (!entries.may_repeat || entries.Tiles(1) == 0) return {};
+  if (!gradient->sums_repeats || !entries.may_repeat || entries.Tiles(1) == 0) return {};
   TSO_RETURN_IF_ERROR(device.Allocate(entries.TileSumCount(job.region), &gradient->sums));
   for (int level = 1; level <= kTileLevels && entries.Tiles(level) > 0; ++level) {
     const auto launch = [&](auto width, const Tiling& tiling) {
@@ -117,7 +117,7 @@ Status BeginRows(const UpdateJob& job, const SummedGradient<Real>& gradient, con
   const int64_t rows = job.region.ids;
   int64_t lanes = 0;
   Real* squares = nullptr;
-  if constexpr (Bound::kHasGradient) {
+  if constexpr (Bound::kNeedsSquares) {
     // Eight floats fill a memory sector; long rows get more lanes.
     const int64_t width = job.region.inner.count;
     lanes = Min(width, Max<int64_t>(8, Min<int64_t>(1024, width / 128 * 8)));
@@ -150,6 +150,7 @@ template <typename Real, typename Device>
 Status RunUpdateAs(const UpdateJob& job, Device& device) {
   SummedGradient<Real> gradient;
   gradient.grad = job.grad;
+  gradient.sums_repeats = InfoOf(job.rule).sums_repeats;
   TSO_RETURN_IF_ERROR(Group(job.region, job.indices, !job.preview.data, device, &gradient.entries));
   if (InfoOf(job.rule).has_gradient) TSO_RETURN_IF_ERROR(SumTiles(job, device, &gradient));
   return VisitRule<Real>(job.rule, [&](auto tag) {

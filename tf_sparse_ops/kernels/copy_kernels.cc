@@ -18,7 +18,8 @@ absl::Status Accumulate(int sign, const Selection& selection, const Tensor& valu
   job.indices = selection.indices;
   job.var = ToBuffer(parent);
   job.grad = ToBuffer(value);
-  return device.Run(job);
+  job.skip_bad_ids = device.ignores_bad_ids();
+  return device.Run(std::vector{job});
 }
 
 class ResourceRead : public SliceKernel {

@@ -86,11 +86,12 @@ absl::Status Device::Run(CopyJob job) {
   return ToAbsl(cpu::Copy(job, IntraOpThreads(context_)));
 }
 
-absl::Status Device::Run(UpdateJob job) {
-  job.skip_bad_ids = bad_ids_ == BadIds::kIgnore;
-  if (is_gpu_) TF_RETURN_IF_ERROR(CheckIds(job.region, job.indices));
-  TSO_RETURN_ON_GPU(Update, job);
-  return ToAbsl(cpu::Update(job, IntraOpThreads(context_)));
+absl::Status Device::Run(const std::vector<UpdateJob>& jobs) {
+  for (const UpdateJob& job : jobs) {
+    if (is_gpu_) TF_RETURN_IF_ERROR(CheckIds(job.region, job.indices));
+  }
+  TSO_RETURN_ON_GPU(Update, jobs);
+  return ToAbsl(cpu::Update(jobs, IntraOpThreads(context_)));
 }
 
 absl::Status Device::Zero(Tensor* tensor) {

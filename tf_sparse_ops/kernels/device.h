@@ -19,7 +19,9 @@ class Device {
       : context_(context), is_gpu_(is_gpu), bad_ids_(bad_ids) {}
 
   absl::Status Run(CopyJob job);
-  absl::Status Run(UpdateJob job);
+  absl::Status Run(const std::vector<UpdateJob>& jobs);
+
+  bool ignores_bad_ids() const { return bad_ids_ == BadIds::kIgnore; }
 
   // Raises for an id out of range, if the policy says so on this device.
   absl::Status CheckIds(const Region& region, const Buffer& indices);

@@ -1,191 +1,150 @@
-// The kernels that run a rule. One class serves every ResourceSliceApply* op.
+// The kernels that run rules. They lock the variables, and leave all checks to core/update_spec.h.
+#include "absl/strings/str_join.h"
+#include "tf_sparse_ops/core/call.h"
 #include "tf_sparse_ops/kernels/slice_kernel.h"
 #include "tf_sparse_ops/kernels/variables.h"
 
 namespace tso {
 namespace {
 
+constexpr std::string_view kApplyPrefix = "ResourceSliceApply";
+
+// Gives each variable a buffer of its own if `writes`, and appends its array.
+absl::Status AppendVariables(const LockedVariables& variables, bool writes, Device& device,
+                             Arrays* arrays) {
+  for (int i = 0; i < variables.size(); ++i) {
+    TF_RETURN_IF_ERROR(ToArray(variables.Name(i), variables[i], &arrays->emplace_back()));
+    if (writes) TF_RETURN_IF_ERROR(device.Unshare(&variables[i]));
+    arrays->back().buffer = ToBuffer(variables[i]);
+  }
+  return absl::OkStatus();
+}
+
+// An op that runs one rule, and names its inputs as the rule does.
 class RuleKernel : public SliceKernel {
  public:
-  RuleKernel(OpKernelConstruction* context, const RuleInfo& rule, int first_region_input)
-      : SliceKernel(context, first_region_input, rule.by_rows), rule_(rule) {
-    std::vector<int64_t> axes;
-    OP_REQUIRES_OK(context, context->GetAttr("index_axes", &axes));
-    indexes_rows_only_ = axes.empty() || axes == std::vector<int64_t>{0};
+  RuleKernel(OpKernelConstruction* context, const RuleInfo& rule, std::string_view more_inputs)
+      : SliceKernel(context, CountWords(rule.signature.inputs) + CountWords(more_inputs)),
+        names_(std::string(rule.signature.inputs) + (more_inputs.empty() ? "" : " ") +
+               std::string(more_inputs) + " begin end strides indices weight_decay") {
+    spec_.rule = &rule;
   }
 
  protected:
-  // Checks the slots and the hyperparameters, and fills in all of `job` but its variables.
-  absl::Status Describe(OpKernelContext* context, const LockedVariables& variables,
-                        const Shape& parent, Selection* selection, UpdateJob* job) const {
-    TF_RETURN_IF_ERROR(Select(context, parent, variables[0].dtype(), selection));
-    job->rule = rule_.id;
-    job->region = selection->region;
-    job->indices = selection->indices;
-    job->slots_like_parent = slots_like_parent_;
-
-    for (int i = 1; i <= rule_.slots; ++i) {
-      const std::string name = variables.Name(i);
-      TF_RETURN_IF_ERROR(CheckCompanion(name, variables[i].dtype(), variables[0].dtype()));
-      TF_RETURN_IF_ERROR(slots_like_parent_
-                             ? CheckShape(name, variables[i], parent, "var")
-                             : CheckShape(name, variables[i], selection->shape, "the region"));
-    }
-    if (rule_.by_rows) TF_RETURN_IF_ERROR(CheckRowSlot(variables, parent, selection->region));
-
-    Buffer* scalar = job->arguments.scalars;
-    for (int i = rule_.Variables(); i < CountWords(rule_.signature.inputs); ++i) {
-      const std::string name(Word(rule_.signature.inputs, i));
-      if (Signature::IsGradient(name)) {
-        TF_RETURN_IF_ERROR(CheckCompanion(name, context->input_dtype(i), variables[0].dtype()));
-        TF_RETURN_IF_ERROR(CheckShape(name, context->input(i), selection->shape, "the region"));
-        job->grad = ToBuffer(context->input(i));
-      } else {
-        TF_RETURN_IF_ERROR(CheckShape(name, context->input(i), {}, "a scalar"));
-        *scalar++ = ToBuffer(context->input(i));
-      }
+  // Lists an array for each input. Slots that were not locked get empty ones.
+  absl::Status Gather(OpKernelContext* context, const LockedVariables& variables, bool writes,
+                      Device& device, UpdateSpec* spec, Arrays* arrays) const {
+    *spec = spec_;
+    spec->skip_bad_ids = device.ignores_bad_ids();
+    TF_RETURN_IF_ERROR(ReadRegion(context, &spec->region));
+    TF_RETURN_IF_ERROR(AppendVariables(variables, writes, device, arrays));
+    arrays->resize(spec_.rule->Variables());
+    for (int i = arrays->size(); i < num_inputs(); ++i) {
+      TF_RETURN_IF_ERROR(ToArray(Word(names_, i), context->input(i), &arrays->emplace_back()));
     }
     return absl::OkStatus();
   }
 
-  absl::Status RunJob(const LockedVariables& variables, UpdateJob& job, Device& device) const {
-    for (int i = 0; i < rule_.Variables(); ++i) {
-      if (!job.preview.data) TF_RETURN_IF_ERROR(device.Unshare(&variables[i]));
-      Buffer& buffer = i == 0 ? job.var : (i <= rule_.slots ? job.slots[i - 1] : job.row_slot);
-      buffer = ToBuffer(variables[i]);
-    }
-    return device.Run(job);
+  FindArray Among(const Arrays& arrays) const {
+    return [&](std::string_view name) -> const Array* {
+      const int place = FindWord(names_, name);
+      return place >= 0 && place < num_inputs() ? &arrays[place] : nullptr;
+    };
   }
 
-  const RuleInfo& rule_;
-  bool slots_like_parent_ = true;
-
- private:
-  absl::Status CheckRowSlot(const LockedVariables& variables, const Shape& parent,
-                            const Region& region) const {
-    const int i = rule_.Variables() - 1;
-    const std::string name = variables.Name(i);
-    TF_RETURN_IF_ERROR(rule_.HasOp()
-                           ? CheckCompanion(name, variables[i].dtype(), variables[0].dtype())
-                           : CheckDType(name, variables[i].dtype(), tensorflow::DT_DOUBLE));
-    if (!region.gathered && parent.empty()) return CheckShape(name, variables[i], {}, "var");
-    if (!slots_like_parent_) {
-      return CheckShape(name, variables[i], {region.ids}, "one number per row of the region");
-    }
-    if (!indexes_rows_only_ || region.coordinates != 1) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(name, " holds a number per row of var, so index_axes must be [0]."));
-    }
-    return CheckShape(name, variables[i], {parent[0]}, "one number per row of var");
-  }
-
-  bool indexes_rows_only_;
+  const std::string names_;
+  UpdateSpec spec_;
 };
 
-const RuleInfo& RuleOfOp(const std::string& op) {
-  return *std::find_if(std::begin(kRules), std::end(kRules), [&](const RuleInfo& rule) {
-    return op == "ResourceSliceApply" + std::string(rule.signature.name);
-  });
-}
-
+// Serves every ResourceSliceApply* op.
 class Apply : public RuleKernel {
  public:
-  explicit Apply(OpKernelConstruction* context) : Apply(context, RuleOfOp(context->def().op())) {}
-
-  absl::Status Run(OpKernelContext* context, Device& device) override {
-    LockedVariables variables(rule_.signature.inputs, /*exclusive=*/true);
-    TF_RETURN_IF_ERROR(variables.Lock(context, rule_.Variables()));
-    Selection selection;
-    UpdateJob job;
-    TF_RETURN_IF_ERROR(
-        Describe(context, variables, ToShape(variables[0].shape()), &selection, &job));
-    const Tensor& weight_decay = context->input(num_inputs() - 1);
-    TF_RETURN_IF_ERROR(CheckShape("weight_decay", weight_decay, {}, "a scalar"));
-    job.arguments.weight_decay = ToBuffer(weight_decay);
-    std::copy_n(flags_, kMaxFlags, job.arguments.flags);
-    return RunJob(variables, job, device);
-  }
-
- private:
-  Apply(OpKernelConstruction* context, const RuleInfo& rule)
-      : RuleKernel(context, rule, CountWords(rule.signature.inputs)) {
+  explicit Apply(OpKernelConstruction* context)
+      : RuleKernel(context, *FindRule(context->def().op().substr(kApplyPrefix.size())), "") {
     std::string layout;
     OP_REQUIRES_OK(context, context->GetAttr("slot_layout", &layout));
-    slots_like_parent_ = layout == "parent";
-    for (int i = 0; i < rule.flags; ++i) {
-      const std::string flag(Word(rule.signature.flags, i));
-      OP_REQUIRES_OK(context, context->GetAttr(flag.substr(0, flag.find('=')), &flags_[i]));
+    spec_.slots_like_parent = layout == "parent";
+    for (int i = 0; i < spec_.rule->flags; ++i) {
+      const std::string flag(spec_.rule->signature.FlagName(i));
+      OP_REQUIRES_OK(context, context->GetAttr(flag, &spec_.flags[i]));
     }
   }
 
-  bool flags_[kMaxFlags] = {};
+  absl::Status Run(OpKernelContext* context, Device& device) override {
+    LockedVariables variables(names_, /*exclusive=*/true);
+    TF_RETURN_IF_ERROR(variables.Lock(context, spec_.rule->Variables()));
+    UpdateSpec spec;
+    Arrays arrays;
+    UpdateJob job;
+    Shape shape;
+    TF_RETURN_IF_ERROR(Gather(context, variables, /*writes=*/true, device, &spec, &arrays));
+    TF_RETURN_IF_ERROR(ToAbsl(BindUpdate(spec, Among(arrays), &job, &shape)));
+    return device.Run(std::vector{job});
+  }
 };
 
 // ResourceSliceAdamCatchUp, and the twin that outputs the rows and writes nothing.
 class CatchUp : public RuleKernel {
  public:
   explicit CatchUp(OpKernelConstruction* context)
-      : RuleKernel(context, InfoOf(RuleId::kAdamCatchUp), kRatios + 1) {
+      : RuleKernel(context, InfoOf(RuleId::kAdamCatchUp), "history ratios") {
     OP_REQUIRES_OK(context, context->GetAttr("dtype", &dtype_));
+    spec_.slots_like_parent = true;
   }
 
   absl::Status Run(OpKernelContext* context, Device& device) override {
     const bool reads = num_outputs() == 1;
-    const Tensor &history = context->input(kHistory), &ratios = context->input(kRatios);
-    const bool idle = history.NumElements() == 0;
-    LockedVariables variables(rule_.signature.inputs, /*exclusive=*/!reads);
-    TF_RETURN_IF_ERROR(variables.Lock(context, idle ? 1 : rule_.Variables()));
+    const bool idle = context->input(FindWord(names_, "history")).NumElements() == 0;
+    LockedVariables variables(names_, /*exclusive=*/!reads);
+    TF_RETURN_IF_ERROR(variables.Lock(context, idle ? 1 : spec_.rule->Variables()));
     TF_RETURN_IF_ERROR(CheckDType("var", variables[0].dtype(), dtype_));
     if (idle) return reads ? Output(context, device, variables[0]) : absl::OkStatus();
 
-    if (history.dims() != 2 || ratios.dims() != 1 || ratios.NumElements() == 0 ||
-        history.dim_size(1) != rules::History::kFactors + ratios.NumElements()) {
-      return ToAbsl(InvalidArgument("history has shape ", ToShape(history.shape()),
-                                    " and ratios has shape ", ToShape(ratios.shape()),
-                                    ", but [gaps,3+k] and [k] with k > 0 are needed."));
-    }
-    Selection selection;
+    UpdateSpec spec;
+    Arrays arrays;
     UpdateJob job;
-    TF_RETURN_IF_ERROR(
-        Describe(context, variables, ToShape(variables[0].shape()), &selection, &job));
-    job.arguments.history = {ToBuffer(history).As<double>(), ToBuffer(ratios).As<double>(),
-                             history.dim_size(0), ratios.NumElements()};
+    Shape shape;
+    TF_RETURN_IF_ERROR(Gather(context, variables, /*writes=*/!reads, device, &spec, &arrays));
+    TF_RETURN_IF_ERROR(ToAbsl(BindUpdate(spec, Among(arrays), &job, &shape)));
     if (reads) {
       Tensor* output;
-      TF_RETURN_IF_ERROR(AllocateOutput(context, selection.shape, &output));
+      TF_RETURN_IF_ERROR(AllocateOutput(context, shape, &output));
       if (output->NumElements() == 0) return device.CheckIds(job.region, job.indices);
       job.preview = ToBuffer(*output);
     }
-    return RunJob(variables, job, device);
+    return device.Run(std::vector{job});
   }
 
  private:
-  static constexpr int kHistory = 6, kRatios = 7;
   DataType dtype_;
 };
 
-class AverageCatchUp : public RuleKernel {
+class UpdateMany : public DeviceKernel {
  public:
-  explicit AverageCatchUp(OpKernelConstruction* context)
-      : AverageCatchUp(context, InfoOf(RuleId::kAverageCatchUp)) {}
+  explicit UpdateMany(OpKernelConstruction* context) : DeviceKernel(context) {
+    std::vector<std::string> updates;
+    OP_REQUIRES_OK(context, context->GetAttr("N", &variables_));
+    OP_REQUIRES_OK(context, context->GetAttr("updates", &updates));
+    OP_REQUIRES_OK(context, ToAbsl(ParseCall(absl::StrJoin(updates, "\n"), variables_,
+                                             num_inputs() - variables_, &lines_)));
+  }
 
   absl::Status Run(OpKernelContext* context, Device& device) override {
-    LockedVariables variables(rule_.signature.inputs, /*exclusive=*/true);
-    TF_RETURN_IF_ERROR(variables.Lock(context, rule_.Variables()));
-    const int64_t rows = variables[1].NumElements(), count = variables[0].NumElements();
-    if (rows == 0 || count % rows != 0) {
-      return ToAbsl(InvalidArgument("var has ", count, " elements, which do not make the ", rows,
-                                    " rows that row_step has numbers for."));
+    LockedVariables locked(/*names=*/"", /*exclusive=*/true);
+    TF_RETURN_IF_ERROR(locked.Lock(context, variables_));
+    Arrays variables, inputs;
+    TF_RETURN_IF_ERROR(AppendVariables(locked, /*writes=*/true, device, &variables));
+    for (int i = variables_; i < num_inputs(); ++i) {
+      TF_RETURN_IF_ERROR(ToArray("An input", context->input(i), &inputs.emplace_back()));
     }
-    Selection selection;
-    UpdateJob job;
-    TF_RETURN_IF_ERROR(Describe(context, variables, {rows, count / rows}, &selection, &job));
-    return RunJob(variables, job, device);
+    std::vector<UpdateJob> jobs;
+    TF_RETURN_IF_ERROR(ToAbsl(BindCall(lines_, variables, inputs, &jobs)));
+    return device.Run(jobs);
   }
 
  private:
-  AverageCatchUp(OpKernelConstruction* context, const RuleInfo& rule)
-      : RuleKernel(context, rule, CountWords(rule.signature.inputs)) {}
+  int variables_;
+  std::vector<UpdateLine> lines_;
 };
 
 std::string HostInputs(const RuleInfo& rule) {
@@ -199,14 +158,14 @@ std::string HostInputs(const RuleInfo& rule) {
 [[maybe_unused]] const bool kRegistered = [] {
   for (const RuleInfo& rule : kRules) {
     if (!rule.HasOp()) continue;
-    RegisterKernels("ResourceSliceApply" + std::string(rule.signature.name), "T", HostInputs(rule),
+    RegisterKernels(std::string(kApplyPrefix).append(rule.name), "T", HostInputs(rule),
                     Create<Apply>);
   }
   for (const char* op : {"ResourceSliceAdamCatchUp", "ResourceSliceReadAdamCatchUp"}) {
     RegisterKernels(op, "dtype", HostInputs(InfoOf(RuleId::kAdamCatchUp)), Create<CatchUp>);
   }
-  RegisterKernels("ResourceSliceAverageCatchUp", "T", HostInputs(InfoOf(RuleId::kAverageCatchUp)),
-                  Create<AverageCatchUp>);
+  RegisterKernels("ResourceSliceUpdateMany", /*type_attr=*/nullptr, "variables", Create<UpdateMany>,
+                  {tensorflow::DT_INVALID});
   return true;
 }();
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "tensorflow/core/framework/kernel_def_builder.h"
 #include "tensorflow/core/framework/op_kernel.h"
+#include "tf_sparse_ops/core/array.h"
 #include "tf_sparse_ops/kernels/device.h"
 #include "tf_sparse_ops/ops/dtypes.h"
 #include "tf_sparse_ops/ops/region_attrs.h"
@@ -38,11 +39,21 @@ inline Buffer ToBuffer(const Tensor& tensor) {
   }
 }
 
-inline absl::Status CheckShape(const std::string& name, const Tensor& tensor, const Shape& shape,
+// For the arrays of an update, which hold floats or ids.
+inline absl::Status ToArray(std::string_view name, const Tensor& tensor, Array* array) {
+  using namespace tensorflow;
+  for (DataType dtype : {DT_FLOAT, DT_DOUBLE, DT_HALF, DT_BFLOAT16, DT_INT32, DT_INT64}) {
+    if (tensor.dtype() != dtype) continue;
+    *array = {ToBuffer(tensor), ToShape(tensor.shape())};
+    return absl::OkStatus();
+  }
+  return ToAbsl(InvalidArgument(name, " has dtype ", DataTypeString(tensor.dtype()),
+                                ", which an update cannot take."));
+}
+
+inline absl::Status CheckShape(std::string_view name, const Tensor& tensor, const Shape& shape,
                                const char* owner) {
-  if (ToShape(tensor.shape()) == shape) return absl::OkStatus();
-  return ToAbsl(InvalidArgument(name, " has shape ", ToShape(tensor.shape()), ", but ", owner,
-                                " has shape ", shape, "."));
+  return ToAbsl(CheckShape(name, ToShape(tensor.shape()), shape, owner));
 }
 
 inline absl::Status CheckDType(const std::string& name, DataType actual, DataType wanted) {
@@ -51,7 +62,7 @@ inline absl::Status CheckDType(const std::string& name, DataType actual, DataTyp
                                 tensorflow::DataTypeString(wanted), " is needed."));
 }
 
-// A gradient or slot has its variable's dtype, or float32 beside a 16-bit variable.
+// What is added to a variable has its dtype, or float32 beside a 16-bit variable.
 inline absl::Status CheckCompanion(const std::string& name, DataType actual, DataType var) {
   const bool is_narrow = var == tensorflow::DT_HALF || var == tensorflow::DT_BFLOAT16;
   if (actual == var || (is_narrow && actual == tensorflow::DT_FLOAT)) return absl::OkStatus();
@@ -72,8 +83,8 @@ class DeviceKernel : public tensorflow::OpKernel {
  public:
   explicit DeviceKernel(OpKernelConstruction* context)
       : OpKernel(context), is_gpu_(context->device_type() == tensorflow::DEVICE_GPU) {
-    std::string policy;
-    OP_REQUIRES_OK(context, context->GetAttr("bad_indices_policy", &policy));
+    std::string policy = "DEFAULT";
+    tensorflow::TryGetNodeAttr(context->def(), "bad_indices_policy", &policy);
     if (policy != "DEFAULT") bad_ids_ = policy == "ERROR" ? BadIds::kError : BadIds::kIgnore;
   }
 
@@ -101,23 +112,27 @@ struct Selection {
 class SliceKernel : public DeviceKernel {
  public:
   // The inputs `begin`, `end`, `strides` and `indices` start at `first_input`.
-  SliceKernel(OpKernelConstruction* context, int first_input, bool by_rows = false)
+  SliceKernel(OpKernelConstruction* context, int first_input)
       : DeviceKernel(context), first_input_(first_input) {
     OP_REQUIRES_OK(context, ReadRegionAttrs(*context, &attrs_));
-    attrs_.by_rows = by_rows;
   }
 
  protected:
+  // The attributes, with the inputs `begin`, `end` and `strides`.
+  absl::Status ReadRegion(OpKernelContext* context, RegionSpec* spec) const {
+    *spec = attrs_;
+    TF_RETURN_IF_ERROR(ReadVector("begin", context->input(first_input_), &spec->begin));
+    TF_RETURN_IF_ERROR(ReadVector("end", context->input(first_input_ + 1), &spec->end));
+    return ReadVector("strides", context->input(first_input_ + 2), &spec->strides);
+  }
+
   absl::Status Select(OpKernelContext* context, const Shape& parent, DataType dtype,
                       Selection* selection) const {
-    RegionSpec spec = attrs_;
-    int input = first_input_;
-    for (const auto& [name, bound] : {std::pair{"begin", &spec.begin}, std::pair{"end", &spec.end},
-                                      std::pair{"strides", &spec.strides}}) {
-      TF_RETURN_IF_ERROR(ReadVector(name, context->input(input++), bound));
-    }
-    spec.indices_shape = ToShape(context->input(input).shape());
-    selection->indices = ToBuffer(context->input(input));
+    RegionSpec spec;
+    TF_RETURN_IF_ERROR(ReadRegion(context, &spec));
+    const Tensor& indices = context->input(first_input_ + 3);
+    spec.indices_shape = ToShape(indices.shape());
+    selection->indices = ToBuffer(indices);
     spec.reals_per_element = tensorflow::DataTypeIsComplex(dtype) ? 2 : 1;
     return ToAbsl(ResolveRegion(parent, spec, &selection->region, &selection->shape));
   }
@@ -153,7 +168,8 @@ tensorflow::OpKernel* Create(OpKernelConstruction* context) {
   return new Kernel(context);
 }
 
-// Registers `op` on each device for each of `dtypes`. `host_inputs` stay in host memory on a GPU.
+// Registers `op` on each device for each of `dtypes`, which constrain `type_attr` unless that is
+// null. `host_inputs` stay in host memory on a GPU.
 inline void RegisterKernels(const std::string& op, const char* type_attr,
                             const std::string& host_inputs, KernelFactory factory,
                             const std::vector<DataType>& dtypes = FloatTypes()) {
@@ -165,7 +181,8 @@ inline void RegisterKernels(const std::string& op, const char* type_attr,
   for (const char* device : devices) {
     for (DataType dtype : dtypes) {
       tensorflow::KernelDefBuilder kernel(op.c_str());
-      kernel.Device(device).TypeConstraint(type_attr, dtype);
+      kernel.Device(device);
+      if (type_attr) kernel.TypeConstraint(type_attr, dtype);
       for (int i = 0; device != devices[0] && i < CountWords(host_inputs); ++i) {
         kernel.HostMemory(std::string(Word(host_inputs, i)).c_str());
       }

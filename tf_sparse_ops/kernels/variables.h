@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -17,7 +18,7 @@ namespace tso {
 // Holds the locks until it is destroyed.
 class LockedVariables {
  public:
-  // `names` lists the op's inputs, for messages.
+  // `names` lists the op's inputs, for messages. Without any, they are called `variables[i]`.
   LockedVariables(std::string_view names, bool exclusive) : names_(names), exclusive_(exclusive) {}
   LockedVariables(const LockedVariables&) = delete;
 
@@ -40,7 +41,10 @@ class LockedVariables {
   }
 
   tensorflow::Tensor& operator[](int i) const { return *variables_[i]->tensor(); }
-  std::string Name(int i) const { return std::string(Word(names_, i)); }
+  int size() const { return variables_.size(); }
+  std::string Name(int i) const {
+    return names_.empty() ? absl::StrCat("variables[", i, "]") : std::string(Word(names_, i));
+  }
 
  private:
   absl::Status LookUp(tensorflow::OpKernelContext* context, int i) {
@@ -60,10 +64,10 @@ class LockedVariables {
       return absl::InvalidArgumentError(
           absl::StrCat(Name(i), " is not a variable on this device: ", found.message()));
     }
-    for (int earlier = 0; earlier < i; ++earlier) {
-      if (variables_[earlier].get() != variable.get()) continue;
-      return absl::InvalidArgumentError(absl::StrCat(
-          Name(earlier), " and ", Name(i), " are the same variable; each needs one of its own."));
+    if (const auto [first, is_new] = places_.emplace(variable.get(), i); !is_new) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(Name(first->second), " and ", Name(i),
+                       " are the same variable; each needs one of its own."));
     }
     variables_.push_back(std::move(variable));
     return absl::OkStatus();
@@ -71,6 +75,7 @@ class LockedVariables {
 
   const std::string_view names_;
   const bool exclusive_;
+  std::unordered_map<const tensorflow::Var*, int> places_;
   std::vector<tensorflow::core::RefCountPtr<tensorflow::Var>> variables_;
   std::vector<decltype(std::declval<tensorflow::Var>().mu())> locked_;
 };

@@ -3,7 +3,6 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
@@ -106,7 +105,7 @@ void Register(const OpDefBuilder& op) {
 }
 
 void RegisterApply(const RuleInfo& rule) {
-  OpDefBuilder op(absl::StrCat("ResourceSliceApply", std::string(rule.signature.name)));
+  OpDefBuilder op(absl::StrCat("ResourceSliceApply", std::string(rule.name)));
   const int inputs = CountWords(rule.signature.inputs);
   int gradient = 0;
   for (int i = 0; i < inputs; ++i) {
@@ -126,16 +125,14 @@ void RegisterApply(const RuleInfo& rule) {
       .Attr("slot_layout: {'region', 'parent'} = 'region'")
       .Attr("use_locking: bool = false");
   for (int i = 0; i < rule.flags; ++i) {
-    const std::pair<std::string, std::string> flag =
-        absl::StrSplit(std::string(Word(rule.signature.flags, i)), '=');
-    op.Attr(absl::StrCat(flag.first, ": bool = ", flag.second));
+    op.Attr(absl::StrCat(std::string(rule.signature.FlagName(i)),
+                         ": bool = ", rule.signature.FlagDefault(i) ? "true" : "false"));
   }
   op.SetShapeFn([inputs, gradient](InferenceContext* c) {
     return MatchRegion(c, VariableShape(c, 0), inputs, gradient, "The gradient");
   });
-  op.Doc(absl::StrCat("Updates a region of `var` in place by the ",
-                      std::string(rule.signature.name), " rule.\n\n",
-                      std::string(rule.signature.formula),
+  op.Doc(absl::StrCat("Updates a region of `var` in place by the ", std::string(rule.name),
+                      " rule.\n\n", std::string(rule.signature.formula),
                       ".\nThe gradients of a repeated id are summed first.\n", kRegionDoc, R"doc(
 weight_decay: Before the update, the region loses this fraction times the learning rate.
 slot_layout: Whether the slots are shaped like the `region`, or like the `parent` and indexed as it.
@@ -228,25 +225,25 @@ void RegisterCatchUp() {
                .SetShapeFn([](auto* c) { return OutputRegion(c, VariableShape(c, 0), 8); }));
 }
 
-void RegisterAverageCatchUp() {
-  OpDefBuilder op("ResourceSliceAverageCatchUp");
-  for (const char* input : {"var: resource", "row_step: resource", "step: double",
-                            "restart: double", "momentum: double", "weights: T"}) {
-    op.Input(input);
-  }
-  Register(AddRegion(op)
-               .Attr(TypeAttr("T", FloatTypes()))
+void RegisterUpdateMany() {
+  Register(OpDefBuilder("ResourceSliceUpdateMany")
+               .Input("variables: N * resource")
+               .Input("inputs: Tinputs")
+               .Attr("N: int >= 1")
+               .Attr("Tinputs: list({half, bfloat16, float, double, int32, int64})")
+               .Attr("updates: list(string)")
                .SetShapeFn(tensorflow::shape_inference::NoOutputs)
-               .Doc(absl::StrCat(R"doc(
-Advances rows of the moving average `var` over steps in which their `weights` stood still.
+               .Doc(R"doc(
+Runs any number of updates in place, and checks all of them before it writes for any.
 
-`var` is taken as a matrix with one row for each number of `row_step`. With
-`kept = momentum^(step - row_step[row])`, a row becomes `kept * var + (1 - kept) * weights`. A row
-that is at `step` or past it stays as it is. Ids must not repeat.
+Updates that share a variable run in their order. The others share the threads.
 
-row_step: A float64 vector: the step up to which each row of `var` is current.
-restart: A row that is current up to an earlier step than this keeps nothing.)doc",
-                                 kRegionDoc)));
+variables: Every variable and slot of the updates, once.
+inputs: Their gradients, ids and hyperparameters.
+updates: For each update, the name of a rule and then fields such as `var=0` or `begin=2,0`, with
+  spaces between. The fields are named as the inputs and attributes of the rule's own op. That of
+  a variable or slot gives its place in `variables`, and that of a tensor its place in `inputs`.
+)doc"));
 }
 
 [[maybe_unused]] const bool kRegistered = [] {
@@ -255,9 +252,14 @@ restart: A row that is current up to an earlier step than this keeps nothing.)do
   }
   RegisterReadsAndWrites();
   RegisterCatchUp();
-  RegisterAverageCatchUp();
+  RegisterUpdateMany();
   return true;
 }();
 
 }  // namespace
 }  // namespace tso
+
+extern "C" __attribute__((visibility("default"))) const char* TsoDescribeRules() {
+  static const std::string json = tso::DescribeRules();
+  return json.c_str();
+}

@@ -69,7 +69,7 @@ Status Run(const Request& r) {
   job.arguments.history = r.history;
   job.slots_like_parent = r.slots_like_parent;
   job.skip_bad_ids = true;
-  return r.on_cpu ? cpu::Update(job, {}) : cuda::Update(job, stream);
+  return r.on_cpu ? cpu::Update({job}, {}) : cuda::Update({job}, stream);
 }
 
 }  // namespace

@@ -29,9 +29,10 @@ Status Copy(const CopyJob& job, Stream& stream) {
   return RunCopy(job, grid);
 }
 
-Status Update(const UpdateJob& job, Stream& stream) {
+Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Grid grid(stream);
-  return RunUpdate(job, grid);
+  for (const UpdateJob& job : jobs) TSO_RETURN_IF_ERROR(RunUpdate(job, grid));
+  return {};
 }
 
 }  // namespace tso::cuda

@@ -6,25 +6,20 @@ import contextlib
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_padding
+from tf_sparse_ops._backends.arrays import gather_along, move_axis
 from tf_sparse_ops._geometry import numpy_keys
-from tf_sparse_ops._geometry.region import (
-    GATHERED,
-    Region,
-    as_shape,
-    for_the_host,
-    move_axis,
-    reshape,
-    sizes_of,
-)
+from tf_sparse_ops._geometry.region import GATHERED, Region
+from tf_sparse_ops._geometry.sizes import along, as_shape, sizes_of
 from tf_sparse_ops._private import library, xla_names
+from tf_sparse_ops._private.aliases import Value
 
 
-def as_ids(ids: Any, name: str = "indices") -> tf.Tensor:
+def as_ids(ids: Value, name: str = "indices") -> tf.Tensor:
     """`ids` as an int32 or int64 tensor."""
     ids = tf.convert_to_tensor(ids, dtype_hint=None if hasattr(ids, "dtype") else tf.int64)
     if not ids.dtype.is_integer:
@@ -32,7 +27,7 @@ def as_ids(ids: Any, name: str = "indices") -> tf.Tensor:
     return ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int64)
 
 
-def as_vector(coordinates: Any) -> tf.Tensor:
+def as_vector(coordinates: range | Value) -> tf.Tensor:
     """A range, an array or a tensor, as a tensor."""
     if isinstance(coordinates, range):
         step = coordinates.step if len(coordinates) > 1 else 1
@@ -87,7 +82,7 @@ def is_first(ids: tf.Tensor) -> tf.Tensor:
     return tf.equal(first_positions(ids), _positions(ids))
 
 
-def locate(listed: Any, wanted: Any) -> tf.Tensor:
+def locate(listed: range | tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
     """The first position of each of `wanted` in `listed`, a range or a vector; else -1."""
     wanted = tf.cast(wanted, tf.int64)
     if isinstance(listed, range):
@@ -102,30 +97,18 @@ def locate(listed: Any, wanted: Any) -> tf.Tensor:
     return tf.where(places < tf.cast(count, tf.int64), places, -1)
 
 
-def along(vector: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
-    """`vector`, shaped to broadcast along `axis`."""
-    return reshape(vector, [1] * axis + sizes_of(vector) + [1] * (rank - axis - 1))
-
-
-def gather_along(values: Any, ids: tf.Tensor, axis: int) -> tf.Tensor:
-    """`tf.gather` with a vector of ids."""
-    if xla_names.xla_misfolds_transposes():
-        return move_axis(tf.gather(move_axis(tf.convert_to_tensor(values), axis, 0), ids), 0, axis)
-    return tf.gather(values, ids, axis=axis)
-
-
-def segment_sum(values: tf.Tensor, ids: tf.Tensor, count: Any, axis: int) -> tf.Tensor:
+def segment_sum(values: tf.Tensor, ids: tf.Tensor, count: int | tf.Tensor, axis: int) -> tf.Tensor:
     """Sums `values` along `axis` into `count` places, dropping ids that are out of range."""
     if xla_names.in_xla():
         sums = tf.math.unsorted_segment_sum(move_axis(values, axis, 0), ids, count)
         return move_axis(sums, 0, axis)
     sizes = sizes_of(values)
     sizes[axis] = count
-    with for_the_host():
-        whole = tf.constant([], tf.int64)
+    with tf.device("/CPU:0"):
+        whole, shape = tf.constant([], tf.int64), as_shape(sizes, tf.int64)
     return library.load().tensor_slice_scatter(
         values,
-        as_shape(sizes),
+        shape,
         whole,
         whole,
         whole,
@@ -149,10 +132,10 @@ def rows_of(region: Region) -> tf.Tensor:
     return as_vector(region.ranges[0])
 
 
-def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False) -> Region:
+def take(region: Region, ids: tf.Tensor, axis: int = 0, *, skips_bad_ids: bool = False) -> Region:
     """The part of a static `region` that `tf.gather(..., ids, axis=axis)` would give.
 
-    `padded` ids have a length that XLA knows, and those out of range stand for nothing.
+    With `skips_bad_ids`, ids out of range stand for nothing, and XLA must know their number.
     """
     if ids.shape.rank is None or ids.shape.as_list().count(None) > 1:
         raise ValueError(
@@ -163,16 +146,14 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
     shape = (*region.shape[:axis], *ids.shape, *region.shape[axis + 1 :])
     ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
     padding = None
-    if id_padding.is_needed(ids) and not padded and 0 not in shape:
-        padding = id_padding.Padding.of(
-            ids, (*region.shape[:axis], None, *region.shape[axis + 1 :])
-        )
+    if id_padding.is_needed(ids) and not skips_bad_ids and 0 not in shape:
+        padding = id_padding.pad_ids(ids, (*region.shape[:axis], None, *region.shape[axis + 1 :]))
         ids = padding.ids
-    elif not padded:
-        ids = id_padding.pin(ids)
+    elif not skips_bad_ids:
+        ids = id_padding.with_known_size(ids)
 
-    def mapped(to_points: Any) -> tf.Tensor:
-        wide = tf.cast(ids if padded else checked(ids, size), tf.int64)
+    def mapped(to_points: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        wide = tf.cast(ids if skips_bad_ids else checked(ids, size), tf.int64)
         inside = (wide >= 0) & (wide < size)
         return to_points(tf.where(inside, wide, 0), inside)
 
@@ -212,7 +193,7 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
         axes=(GATHERED,) * len(shape),
         indices=points,
         may_repeat=True,
-        padded=padded,
+        skips_bad_ids=skips_bad_ids,
         padding=padding,
         within=hull,
     )
@@ -220,7 +201,7 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, padded: bool = False)
 
 def points(region: Region, places: tf.Tensor) -> Region:
     """The elements of `region` at the flat positions `places`, where -1 stands for nothing."""
-    padding = id_padding.Padding.of(places) if id_padding.is_needed(places) else None
+    padding = id_padding.pad_ids(places) if id_padding.is_needed(places) else None
     places = places if padding is None else padding.ids
     present = places >= 0
     columns: dict[int, tf.Tensor] = {}

@@ -3,98 +3,93 @@
 XLA stores the result of `tf.unique` or `tf.boolean_mask` at its largest possible size, with the
 true size beside it. Many ops mishandle that, differently in each release. So ids and their values
 are filled up to the largest size on the way in, and cut back on the way out. Where XLA knows the
-true size, as for a batch size of None, both steps compile to nothing.
+true size, as for a batch size of None, both steps compile to nothing. Only XLA gets any padding.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import tensorflow as tf
 
 from tf_sparse_ops._backends import linear, shape_checks
-from tf_sparse_ops._geometry.region import Region, Shape, reshape
-from tf_sparse_ops._private import xla_names
+from tf_sparse_ops._backends.arrays import gather_along
+from tf_sparse_ops._geometry.region import Padding, Region
+from tf_sparse_ops._geometry.sizes import Shape, reshape
+from tf_sparse_ops._private.aliases import Transform
+from tf_sparse_ops._private.xla_names import gen_xla_ops, in_xla
 
 
 def is_needed(ids: tf.Tensor) -> bool:
     """Whether the length of a vector of ids may vary in the program that is being traced."""
-    return xla_names.in_xla() and ids.shape[0] is None
+    return in_xla() and ids.shape[0] is None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Padding:
-    """Converts the values that belong to a vector of ids.
+def pad_ids(ids: tf.Tensor, shape: Shape = (None,)) -> Padding:
+    """Pads `ids`, whose values have `shape`."""
+    count, stored = tf.shape(ids)[0], _stored(ids, 0)
+    return Padding(ids, tf.where(tf.range(tf.size(stored)) < count, stored, -1), count, shape)
 
-    Attributes:
-        given: The ids as they came.
-        ids: The ids, followed by as many -1 as XLA has room for.
-        count: How many ids there truly are.
-        shape: That of the values, with None on the axis of the ids.
-    """
 
-    given: tf.Tensor
-    ids: tf.Tensor
-    count: tf.Tensor
-    shape: Shape
+def pad_values(values: tf.Tensor, padding: Padding) -> tf.Tensor:
+    """`values`, followed by zeros."""
+    values = reshape(values, padding.shape)
+    others = [axis for axis in range(len(padding.shape)) if axis != padding.axis]
+    per_id = tf.reduce_sum(tf.zeros_like(values, tf.int32), others)
+    with tf.control_dependencies([shape_checks.same_shape(per_id, padding.given)]):
+        return linear.pair(*_conversions(padding), tf.identity(values))
 
-    @staticmethod
-    def of(ids: tf.Tensor, shape: Shape = (None,)) -> Padding:
-        """Pads `ids`."""
-        count, stored = tf.shape(ids)[0], _stored(ids, 0)
-        return Padding(ids, tf.where(tf.range(tf.size(stored)) < count, stored, -1), count, shape)
 
-    @property
-    def axis(self) -> int:
-        """The axis of the ids."""
-        return self.shape.index(None)
+def trim_values(values: tf.Tensor, padding: Padding) -> tf.Tensor:
+    """Undoes `pad_values`."""
+    fill, cut = _conversions(padding)
+    return linear.pair(cut, fill, reshape(values, padding.shape))
 
-    def pad(self, values: tf.Tensor) -> tf.Tensor:
-        """`values`, followed by zeros."""
-        values = reshape(values, self.shape)
-        others = [axis for axis in range(len(self.shape)) if axis != self.axis]
-        per_id = tf.reduce_sum(tf.zeros_like(values, tf.int32), others)
-        with tf.control_dependencies([shape_checks.same_shape(per_id, self.given)]):
-            return linear.pair(self._pad, self._trim, tf.identity(values))
 
-    def guard(self, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-        """`ids`, or all -1 if `values` has the wrong length at run time, when XLA cannot raise."""
-        length = tf.shape(reshape(values, self.shape))[self.axis]
-        return tf.where(tf.equal(length, self.count), ids, -1)
+def ids_if_matching(ids: tf.Tensor, values: tf.Tensor, padding: Padding) -> tf.Tensor:
+    """`ids`, or all -1 if `values` has the wrong length at run time, when XLA cannot raise."""
+    length = tf.shape(reshape(values, padding.shape))[padding.axis]
+    return tf.where(tf.equal(length, padding.count), ids, -1)
 
-    def trim(self, values: tf.Tensor) -> tf.Tensor:
-        """Undoes `pad`."""
-        return linear.pair(self._trim, self._pad, reshape(values, self.shape))
 
-    def _pad(self, values: tf.Tensor) -> tf.Tensor:
-        values, room = _stored(values, self.axis), tf.size(self.ids)
-        # The values may have more or less room than the ids.
-        widths = [[0, 0] for _ in self.shape]
-        widths[self.axis][1] = tf.maximum(room - tf.shape(values)[self.axis], 0)
-        values = self._first(tf.pad(values, widths), room)
-        places = tf.reshape(tf.range(room), [1 if size is not None else -1 for size in self.shape])
-        return tf.where(places < self.count, values, tf.zeros((), values.dtype))
+def _conversions(padding: Padding) -> tuple[Transform, Transform]:
+    return functools.partial(_fill, padding), functools.partial(_first, padding, padding.count)
 
-    def _trim(self, values: tf.Tensor) -> tf.Tensor:
-        return self._first(values, self.count)
 
-    def _first(self, values: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        values = values[(slice(None),) * self.axis + (slice(count),)]
-        values.set_shape(self.shape)
-        return values
+def _fill(padding: Padding, values: tf.Tensor) -> tf.Tensor:
+    axis, shape = padding.axis, padding.shape
+    values, room = _stored(values, axis), tf.size(padding.ids)
+    # The values may have more or less room than the ids.
+    widths = [[0, 0] for _ in shape]
+    widths[axis][1] = tf.maximum(room - tf.shape(values)[axis], 0)
+    values = _first(padding, room, tf.pad(values, widths))
+    places = tf.reshape(tf.range(room), [1 if size is not None else -1 for size in shape])
+    return tf.where(places < padding.count, values, tf.zeros((), values.dtype))
+
+
+def _first(padding: Padding, count: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    values = values[(slice(None),) * padding.axis + (slice(count),)]
+    values.set_shape(padding.shape)
+    return values
 
 
 def pad(values: tf.Tensor, region: Region) -> tuple[tf.Tensor, Region]:
     """A user's values for `region` in the size that it has in this package, and where they go."""
+    if in_xla():  # Elsewhere a kernel checks the shape.
+        values = shape_checks.ensure(values, region.shape)
     if region.padding is None:
         return values, region
-    guarded = dataclasses.replace(region, indices=region.padding.guard(region.indices, values))
-    return reshape(region.padding.pad(values), region.shape), guarded
+    ids = ids_if_matching(region.indices, values, region.padding)
+    padded = reshape(pad_values(values, region.padding), region.shape)
+    return padded, dataclasses.replace(region, indices=ids)
 
 
 def trim(values: tf.Tensor, region: Region) -> tf.Tensor:
     """Undoes `pad`."""
-    return values if region.padding is None else reshape(region.padding.trim(values), region.shape)
+    if region.padding is None:
+        return values
+    return reshape(trim_values(values, region.padding), region.shape)
 
 
 def refill(values: tf.Tensor, region: Region) -> tuple[tf.Tensor, Region]:
@@ -102,23 +97,31 @@ def refill(values: tf.Tensor, region: Region) -> tuple[tf.Tensor, Region]:
     ids = region.indices
     if region.padding is None or ids.graph is tf.compat.v1.get_default_graph():
         return values, region
-    padding = Padding.of(tf.range(tf.shape(ids)[0]), tuple(region.op_shape(static=True)))
+    padding = pad_ids(tf.range(tf.shape(ids)[0]), tuple(region.op_shape(static=True)))
     present = tf.reshape(padding.ids >= 0, [-1] + [1] * (ids.shape.rank - 1))
     region = dataclasses.replace(region, indices=tf.where(present, _stored(ids, 0), -1))
-    return padding.pad(values), region
+    return pad_values(values, padding), region
 
 
-def on_first(count: tf.Tensor, transform: linear.Map, values: tf.Tensor, axis: int) -> tf.Tensor:
-    """Shows `transform` the first `count` entries of `axis`. The rest come back arbitrary."""
-    first = xla_names.gen_xla_ops.xla_set_dynamic_dimension_size(values, axis, count)
-    first.set_shape([None if i == axis else size for i, size in enumerate(values.shape)])
-    return _stored(transform(first), axis)
+def without_padding(
+    transform: Transform, values: tf.Tensor, real: tf.Tensor, axis: int
+) -> tf.Tensor:
+    """Shows `transform` only the `real` entries of `axis`. The others come back arbitrary."""
+    if not in_xla():
+        return transform(values)
+    room, ones = tf.size(real), tf.cast(real, tf.int32)
+    places = tf.cumsum(ones, exclusive=True)
+    order = tf.math.unsorted_segment_sum(tf.range(room) * ones, places, room)
+    packed = gather_along(values, order, axis)
+    first = gen_xla_ops.xla_set_dynamic_dimension_size(packed, axis, tf.reduce_sum(ones))
+    first.set_shape([None if i == axis else size for i, size in enumerate(packed.shape)])
+    return gather_along(_stored(transform(first), axis), places, axis)
 
 
-def pin(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
+def with_known_size(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
     """Tells XLA a size that TensorFlow knows, as it may after `tf.unique` of a constant."""
     size = tensor.shape[axis]
-    if size is None or not xla_names.in_xla():
+    if size is None or not in_xla():
         return tensor
     if not tensor.dtype.is_floating:  # A shape may depend on ids, and 2.20 cannot evaluate `cut`.
         return tf.gather(tensor, tf.range(size), axis=axis)
@@ -132,6 +135,6 @@ def pin(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
 
 def _stored(tensor: tf.Tensor, axis: int) -> tf.Tensor:
     """`tensor` at its largest size along `axis`. What lies past the true size is arbitrary."""
-    stored = xla_names.gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, axis)
+    stored = gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, axis)
     stored.set_shape([None if i == axis else size for i, size in enumerate(tensor.shape)])
     return stored

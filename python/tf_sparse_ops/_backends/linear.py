@@ -2,48 +2,53 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private.aliases import TapeGradient, Transform
 
-Map = Callable[[tf.Tensor], Any]
+
+@dataclasses.dataclass(frozen=True)
+class Derivatives:
+    """A linear map, for tangents, and its transpose, for gradients."""
+
+    forward: Transform
+    backward: Callable[[tf.Tensor], TapeGradient]
 
 
-def record(result: tf.Tensor, source: tf.Tensor, forward: Map, backward: Map) -> None:
-    """Tells tapes and forward accumulators that `result` is `forward(source)`."""
+def record(result: tf.Tensor, source: tf.Tensor, derivatives: Derivatives) -> None:
+    """Tells tapes and forward accumulators that `result` is that map of `source`."""
     if tf.is_symbolic_tensor(result) and result.graph.building_function:
         source = result.graph.capture(source)  # An accumulator knows it by its capture.
     tf_names.record_operation(
         "SliceLinearMap",
         [result],
         [source],
-        lambda grad: [backward(tf.convert_to_tensor(grad))],
-        lambda tangent: [forward(tangent)],
+        lambda grad: [derivatives.backward(tf.convert_to_tensor(grad))],
+        lambda tangent: [derivatives.forward(tangent)],
     )
 
 
-def apply(compute: Map, source: tf.Tensor, forward: Map, backward: Map) -> tf.Tensor:
-    """`compute(source)` in a graph, differentiated as `forward`, whose transpose is `backward`."""
+def apply(compute: Transform, source: tf.Tensor, derivatives: Derivatives) -> tf.Tensor:
+    """`compute(source)` in a graph, differentiated by `derivatives` and not by its own ops."""
 
     @tf.custom_gradient
-    def mapped(tensor: tf.Tensor) -> tuple[tf.Tensor, Map]:
-        return compute(tensor), lambda grad: backward(tf.convert_to_tensor(grad))
+    def mapped(tensor: tf.Tensor) -> tuple[tf.Tensor, Transform]:
+        return compute(tensor), lambda grad: derivatives.backward(tf.convert_to_tensor(grad))
 
     # Forward mode would not follow the custom gradient, and would take the tangent for zero.
     with tf_names.stop_recording():
         result = mapped(source)
-    record(result, source, forward, backward)
+    record(result, source, derivatives)
     return result
 
 
-def pair(forward: Map, backward: Map, source: tf.Tensor) -> tf.Tensor:
+def pair(forward: Transform, backward: Transform, source: tf.Tensor) -> tf.Tensor:
     """`forward(source)`, whose gradient is `backward`, and so on in turn."""
-    return apply(
-        forward,
-        source,
-        lambda tangent: pair(forward, backward, tangent),
-        lambda grad: pair(backward, forward, grad),
+    derivatives = Derivatives(
+        lambda tangent: pair(forward, backward, tangent), lambda grad: pair(backward, forward, grad)
     )
+    return apply(forward, source, derivatives)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.region import region_attrs
@@ -17,7 +15,7 @@ class _BatchedRegion:
     are joined into one list.
     """
 
-    def __init__(self, call: Any, stacked_parent: bool) -> None:
+    def __init__(self, call: tf_names.VectorizedCall, stacked_parent: bool) -> None:
         first = call.num_inputs - 4
         bounds = [call.unstacked_input(first + i) for i in range(3)]
         indices, self._joined, _ = call.input(first + 3)
@@ -70,7 +68,7 @@ class _BatchedRegion:
         return tf.concat([[at], tf.range(at), tf.range(at + 1, rank)], 0)
 
 
-def _read(call: Any) -> Any:
+def _read(call: tf_names.VectorizedCall) -> tf_names.Vectorized:
     op = getattr(library.load(), call.op_type)
     names = [argument.name for argument in call.op.op_def.input_arg]
     extra = {} if call.op_type == "TensorSliceRead" else {"dtype": call.get_attr("dtype")}
@@ -85,7 +83,7 @@ def _read(call: Any) -> Any:
     return tf_names.pfor.wrap(region.to_examples(values, call.output(0).shape), True)
 
 
-def _scatter(call: Any) -> Any:
+def _scatter(call: tf_names.VectorizedCall) -> tf_names.Vectorized:
     call.stack_inputs([0])
     region, values = _BatchedRegion(call, stacked_parent=True), call.stacked_input(0)
     shape = tf.concat([tf.cast(call.pfor.loop_len_vector, tf.int64), call.unstacked_input(1)], 0)
@@ -97,7 +95,7 @@ def _scatter(call: Any) -> Any:
     return tf_names.pfor.wrap(spread, True)
 
 
-def _check(call: Any) -> Any:
+def _check(call: tf_names.VectorizedCall) -> tf_names.Vectorized:
     ids, stacked, _ = call.input(0)
     attrs = {name: call.get_attr(name) for name in ("limit", "bad_indices_policy")}
     return tf_names.pfor.wrap(library.load().check_slice_indices(ids, **attrs), stacked)

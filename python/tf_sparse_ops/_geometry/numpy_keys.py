@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.region import GATHERED, NEW_AXIS, Region
 
+Key: TypeAlias = Any  # Whatever can index a NumPy array, with tensors in place of arrays.
+
 
 class BadKeyError(IndexError, ValueError):
     """A key that does not fit. NumPy raises IndexError for these, and TensorFlow ValueError."""
 
 
-def static_value(entry: Any) -> Any:
+def static_value(entry: Key) -> Any:
     """`entry` without TensorFlow types; a tensor or variable if it is known only at run time."""
     if isinstance(entry, slice):
         parts = [static_value(part) for part in (entry.start, entry.stop, entry.step)]
@@ -31,12 +33,12 @@ def static_value(entry: Any) -> Any:
     return entry
 
 
-def as_entries(key: Any) -> list[Any]:
+def as_entries(key: Key) -> list[Any]:
     """The entries of `key`, as static as they can be."""
     return [static_value(entry) for entry in (key if isinstance(key, tuple) else (key,))]
 
 
-def _as_array(entry: Any, label: str) -> Any:
+def _as_array(entry: Key, label: str) -> Any:
     """None, an ellipsis, a slice, a Python integer, or an array of integers or booleans."""
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
         return entry
@@ -53,13 +55,13 @@ def _as_array(entry: Any, label: str) -> Any:
     return int(array) if array.ndim == 0 and array.dtype != bool else array
 
 
-def _axes_used(entry: Any) -> int:
+def _axes_used(entry: Key) -> int:
     if entry is None or entry is Ellipsis:
         return 0
     return entry.ndim if isinstance(entry, np.ndarray) and entry.dtype == bool else 1
 
 
-def _in_range(entry: Any, axis: int, size: int, label: str) -> Any:
+def _in_range(entry: Key, axis: int, size: int, label: str) -> Any:
     """Checks integers against an axis, and makes negative ones count from its end."""
     array = np.asarray(entry)
     bad = np.asarray((array >= size) | (array < -size))
@@ -84,7 +86,7 @@ class _Parsed:
     sources: list[int] = dataclasses.field(default_factory=list)  # As in `Region.axes`.
 
 
-def _parse(shape: tuple[int, ...], key: list[Any], labels: list[str]) -> _Parsed:
+def _parse(shape: tuple[int, ...], key: list[Key], labels: list[str]) -> _Parsed:
     entries = [_as_array(entry, label) for entry, label in zip(key, labels, strict=True)]
     if sum(entry is Ellipsis for entry in entries) > 1:
         raise BadKeyError("A key can hold only one ellipsis.")
@@ -201,7 +203,7 @@ def _compose(region: Region, parsed: _Parsed, block: range) -> Region:
     )
 
 
-def select(region: Region, key: list[Any], labels: list[str] | None = None) -> Region:
+def select(region: Region, key: list[Key], labels: list[str] | None = None) -> Region:
     """The part of a static `region` that `key` selects. It may repeat elements."""
     labels = labels or (["key"] if len(key) == 1 else [f"key[{i}]" for i in range(len(key))])
     parsed = _parse(region.shape, key, labels)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._private import xla_names
+from tf_sparse_ops._geometry.sizes import Shape, sizes_of
 
 # What an axis of a region is, where it is not a strided axis of the parent.
 NEW_AXIS = -1
@@ -23,60 +22,27 @@ GATHERED = -2
 
 _FEW_IDS = 128  # Up to this many are a constant wherever a graph uses them.
 
-Shape = tuple[Any, ...]  # Integers, and None for a size that is known only at run time.
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Padding:
+    """How a vector of ids was given a fixed length, which XLA needs.
 
-def _size_type() -> tf.DType:
-    # XLA tracks a size that varies at run time, such as that of tf.unique, only as an int32.
-    return tf.int32 if xla_names.in_xla() else tf.int64
-
-
-def for_the_host() -> contextlib.AbstractContextManager[Any]:
-    """A scope for tensors that a kernel reads on the host.
-
-    Eager mode would put them on a GPU, and each op would then wait for a copy back.
+    Attributes:
+        given: The ids as they came.
+        ids: The ids, followed by as many -1 as there is room for.
+        count: How many ids there truly are.
+        shape: That of the values which belong to the ids, with None on their axis.
     """
-    return tf.device("/CPU:0") if tf.executing_eagerly() else contextlib.nullcontext()
 
+    given: tf.Tensor
+    ids: tf.Tensor
+    count: tf.Tensor
+    shape: Shape
 
-def as_shape(sizes: Sequence[Any]) -> tf.Tensor:
-    """`sizes` as the shape argument of an op. None becomes -1."""
-    dtype = _size_type()
-    sizes = [tf.cast(s, dtype) if tf.is_tensor(s) else -1 if s is None else s for s in sizes]
-    with for_the_host():
-        return tf.convert_to_tensor(sizes, dtype)
-
-
-def sizes_of(tensor: tf.Tensor) -> list[Any]:
-    """The sizes of `tensor`: integers where they are known, and otherwise tensors."""
-    return [
-        tf.shape(tensor, _size_type())[axis] if size is None else size
-        for axis, size in enumerate(tensor.shape)
-    ]
-
-
-def reshape(tensor: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
-    """`tf.reshape`, skipped where it would change nothing."""
-    sizes = [None if tf.is_tensor(size) else size for size in shape]
-    if tensor.shape.rank is not None and tensor.shape.as_list() == sizes:
-        return tensor
-    return tf.reshape(tensor, as_shape(shape))
-
-
-def move_axis(tensor: tf.Tensor, source: int, destination: int) -> tf.Tensor:
-    """`np.moveaxis` for one axis."""
-    if source == destination:
-        return tensor
-    order = [axis for axis in range(tensor.shape.rank) if axis != source]
-    order.insert(destination, source)
-    if not xla_names.xla_misfolds_transposes():
-        return tf.transpose(tensor, order)
-    sizes, places = sizes_of(tensor), 0
-    for axis, size in enumerate(sizes):
-        shape = [size if other == axis else 1 for other in order]
-        count = tf.cast(size, tf.int64)
-        places = places * count + reshape(tf.range(count), shape)
-    return tf.gather(tf.reshape(tensor, [-1]), places)
+    @property
+    def axis(self) -> int:
+        """The axis of the ids."""
+        return self.shape.index(None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,8 +60,8 @@ class Region:
         indices: `[n]` for one index axis, else `[n, len(index_axes)]`. None if nothing is gathered.
         position: Where the gathered axis stands in `op_shape`.
         may_repeat: Whether an element can be selected twice.
-        padded: Whether ids out of range stand for nothing, and are not an error.
-        padding: The `id_padding.Padding` that gave a user's ids a fixed length under XLA, if any.
+        skips_bad_ids: Whether ids out of range stand for nothing, and are not an error.
+        padding: How the ids were given a fixed length, if they were.
         within: For ids known only at run time, the static region that they were taken of, if any.
     """
 
@@ -104,11 +70,11 @@ class Region:
     shape: Shape
     axes: tuple[int, ...]
     index_axes: tuple[int, ...] = ()
-    indices: Any = None
+    indices: np.ndarray | tf.Tensor = None
     position: int = 0
     may_repeat: bool = False
-    padded: bool = False
-    padding: Any = None
+    skips_bad_ids: bool = False
+    padding: Padding | None = None
     within: Region | None = None
 
     @staticmethod
@@ -174,7 +140,7 @@ class Region:
             sizes.insert(self.position, count)
         return sizes
 
-    def coordinates(self, axis: int) -> Any:
+    def coordinates(self, axis: int) -> range | tf.Tensor:
         """What a box takes of an axis of the parent: a range or a tensor."""
         return self.ids() if axis in self.index_axes else self.ranges[axis]
 
@@ -197,17 +163,6 @@ class Region:
                 with tf.device(device):
                     self.cache[key] = tf.identity(ids) if device else ids
         return self.cache[key]
-
-    def to_box(self, values: tf.Tensor) -> tf.Tensor:
-        """Gives the values of a box the parent's rank and order of axes."""
-        values = reshape(values, self.op_shape())
-        return move_axis(values, self.position, self.index_axes[0]) if self.index_axes else values
-
-    def from_box(self, values: tf.Tensor) -> tf.Tensor:
-        """Undoes `to_box`."""
-        if self.index_axes:
-            values = move_axis(values, self.index_axes[0], self.position)
-        return reshape(values, self.shape)
 
     def keys(self) -> tf.Tensor:
         """One int64 per id, equal for equal ids; negative for an id that is out of range."""
@@ -248,7 +203,9 @@ class Region:
     @functools.cached_property
     def attrs(self) -> dict[str, Any]:
         """The ops' attributes for this region."""
-        attrs: dict[str, Any] = {"bad_indices_policy": "IGNORE" if self.padded else "DEFAULT"}
+        attrs: dict[str, Any] = {
+            "bad_indices_policy": "IGNORE" if self.skips_bad_ids else "DEFAULT"
+        }
         if self.indices is not None:
             attrs.update(index_axes=list(self.index_axes), index_position=self.position)
         if list(self.shape) != self.op_shape(static=True):
@@ -259,7 +216,7 @@ class Region:
         """The ops' `begin`, `end`, `strides` and `indices`."""
         bounds = self.cache.get("bounds") if tf.executing_eagerly() else None
         if bounds is None:
-            with for_the_host():
+            with tf.device("/CPU:0"):  # Kernels read them on the host.
                 bounds = [tf.constant(bound, tf.int64) for bound in self.bounds]
             if tf.executing_eagerly():
                 self.cache["bounds"] = bounds

@@ -7,7 +7,9 @@ import math
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops
-from tf_sparse_ops._geometry.region import Region, reshape, sizes_of
+from tf_sparse_ops._backends.arrays import from_box, to_box
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._geometry.sizes import along, reshape, sizes_of
 
 
 def _offsets(region: Region) -> tf.Tensor:
@@ -18,7 +20,7 @@ def _offsets(region: Region) -> tf.Tensor:
         points = tf.reshape(tf.cast(region.ids(), tf.int64), [-1, len(region.index_axes)])
         starts = tf.reduce_sum(points * [pitches[axis] for axis in region.index_axes], axis=1)
         terms.insert(region.position, tf.where(region.keys() < 0, -(2**62), starts))
-    offsets = sum(id_ops.along(term, i, len(terms)) for i, term in enumerate(terms))
+    offsets = sum(along(term, i, len(terms)) for i, term in enumerate(terms))
     return tf.reshape(tf.cast(offsets, tf.int64), [-1])
 
 
@@ -38,14 +40,14 @@ def transfer(values: tf.Tensor, source: Region, target: Region) -> tf.Tensor:
         if not (isinstance(have, range) and isinstance(want, range) and have == want):
             sizes = [len(x) if isinstance(x, range) else x.shape[0] for x in (have, want)]
             moves.append((1 if None in sizes else sizes[1] / sizes[0], axis, have, want))
-    values = source.to_box(values)
+    values = to_box(values, source)
     # Axes that shrink go first, so that nothing in between outgrows both regions.
     for _, axis, have, want in sorted(moves, key=lambda move: move[:2]):
         count = len(want) if isinstance(want, range) else sizes_of(want)[0]
         values = id_ops.segment_sum(
             values, id_ops.locate(want, id_ops.as_vector(have)), count, axis
         )
-    return target.from_box(values)
+    return from_box(values, target)
 
 
 def first_copies(values: tf.Tensor, region: Region) -> tf.Tensor:
@@ -53,5 +55,5 @@ def first_copies(values: tf.Tensor, region: Region) -> tf.Tensor:
     if not region.may_repeat or region.is_empty:
         return values
     flat = reshape(values, region.op_shape())
-    keep = id_ops.along(id_ops.is_first(region.keys()), region.position, flat.shape.rank)
+    keep = along(id_ops.is_first(region.keys()), region.position, flat.shape.rank)
     return reshape(tf.where(keep, flat, tf.zeros((), flat.dtype)), region.shape)

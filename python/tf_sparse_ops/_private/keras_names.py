@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -11,9 +10,13 @@ from keras.src.backend import Variable as KerasVariable
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.utils import tracking
 
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.tf_names import unique_id
 
 __all__ = ["KerasVariable", "in_stateless_scope"]
+
+
+Store: TypeAlias = Any  # An entry of a Keras file, which acts as a dict of arrays.
 
 
 def table_weight(layer: keras.layers.Embedding) -> keras.Variable:
@@ -26,19 +29,14 @@ def replace_stored(variable: keras.Variable, value: tf.Variable) -> None:
     variable._value = value
 
 
-def asked_for_a_key() -> bool:
-    """Whether the caller's caller is a stock optimizer that wants only a variable's identity."""
-    return sys._getframe(2).f_code.co_name == "_var_key"
-
-
-def show_averages(wrapper: Any, inner: Any) -> None:
+def show_averages(wrapper: Optimizer, inner: Optimizer) -> None:
     """Lets SwapEMAWeights, which unwraps one optimizer only, find the averages of `inner`."""
     if hasattr(inner, "_model_variables_moving_average"):
         for name in ("_trainable_variables", "_model_variables_moving_average"):
             vars(wrapper)[name] = tuple(getattr(inner, name))
 
 
-def entry_path(store: Any) -> str | None:
+def entry_path(store: Store) -> str | None:
     """Where in a Keras file `store` reads or writes at present. None for a plain dict."""
     return getattr(store, "_h5_entry_path", None)
 
@@ -54,12 +52,7 @@ class OptimizerState:
         """How often `apply` has run. With gradient accumulation this is more than `iterations`."""
         return self._optimizer._iterations
 
-    @property
-    def weights(self) -> list[Any]:
-        """What `build` was given."""
-        return list(self._optimizer._trainable_variables)
-
-    def decays(self, variable: Any) -> bool:
+    def decays(self, variable: AnyVariable) -> bool:
         """Whether weight decay, if there is any, applies to `variable`."""
         return bool(self._optimizer._use_weight_decay(variable))
 
@@ -75,7 +68,7 @@ class OptimizerState:
             )
         optimizer.built = False
 
-    def inherit_exclusion(self, variable: Any, source: Any) -> None:
+    def inherit_exclusion(self, variable: AnyVariable, source: Any) -> None:
         """Excludes `variable` from weight decay if `source` was."""
         excluded: set[str] = getattr(self._optimizer, "_exclude_from_weight_decay", set())
         pattern = getattr(self._optimizer, "_exclude_from_weight_decay_pattern", None)
@@ -87,6 +80,6 @@ class OptimizerState:
         self._optimizer._overwrite_variables_directly_with_gradients(grads, variables)
 
 
-def is_multi_optimizer(optimizer: keras.optimizers.Optimizer) -> bool:
-    """Whether `optimizer` is a `MultiOptimizer`, which Keras 3.12 lacks."""
-    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+def label(variable: AnyVariable) -> str:
+    """What a message or a file calls `variable`."""
+    return str(variable.path if isinstance(variable, keras.Variable) else variable.name)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import json
 import pathlib
 import re
 import types
+from typing import Any
 
 import tensorflow as tf
 
@@ -37,3 +40,16 @@ def load() -> types.ModuleType:
     """Returns the generated Python wrappers of the ops."""
     module: types.ModuleType = tf.load_op_library(library_path())
     return module
+
+
+def has_cuda() -> bool:
+    """Whether the package was built with GPU kernels."""
+    return (_DIRECTORY / "libtso_cuda.so").exists()
+
+
+def describe_rules() -> dict[str, dict[str, Any]]:
+    """What each C++ rule has declared, by its name."""
+    load()
+    describe = ctypes.CDLL(library_path()).TsoDescribeRules
+    describe.restype = ctypes.c_char_p
+    return json.loads(describe())

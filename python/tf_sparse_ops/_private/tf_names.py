@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -20,13 +20,12 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.auto_control_deps_utils import register_read_only_resource_op
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
 from tensorflow.python.ops import (
-    gen_resource_variable_ops,
-    gen_state_ops,
-    gen_training_ops,
     resource_variable_ops,
 )
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.types.internal import IndexedSlices as AnyIndexedSlices
+
+from tf_sparse_ops._private.aliases import AnyVariable, Op
 
 __all__ = [
     "AggregatingVariable",
@@ -38,18 +37,16 @@ __all__ = [
     "could_possibly_record",
     "eager_mode",
     "flatten_rows",
-    "gen_resource_variable_ops",
-    "gen_state_ops",
-    "gen_training_ops",
     "op_def_registry",
     "pfor",
     "record_operation",
     "register_read_only_resource_op",
-    "resource_variable_ops",
     "stop_recording",
     "variable_pb2",
 ]
 
+Vectorized: TypeAlias = pfor.WrappedTensor
+VectorizedCall: TypeAlias = pfor._PforInput
 CompositeTensor = tf.__internal__.CompositeTensor
 TensorLike = tf.__internal__.types.Tensor
 is_resource_variable = resource_variable_ops.is_resource_variable
@@ -68,12 +65,12 @@ def handle_shape(handle: tf.Tensor) -> tf.TensorShape:
     return tf.TensorShape(data.shape_and_type[0].shape if known else None)
 
 
-def stored(variable: Any) -> Any:
+def stored(variable: AnyVariable) -> tf.Variable:
     """The TensorFlow variable inside a Keras variable, neither cast nor brought up to date."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def copies_of(variable: Any) -> tuple[tf.Variable, ...]:
+def copies_of(variable: AnyVariable) -> tuple[tf.Variable, ...]:
     """The plain variables or slices that hold the values of `variable`: one for each replica."""
     variable = stored(variable)
     if isinstance(variable, DistributedVariable):
@@ -86,7 +83,7 @@ def scratch_variable(value: tf.Tensor) -> tf.Variable:
     return resource_variable_ops.ResourceVariable(value, trainable=False)
 
 
-def unique_id(variable: Any) -> str:
+def unique_id(variable: AnyVariable) -> str:
     """The key under which Keras keeps state for `variable`; the same for each of its replicas."""
     variable = stored(variable)
     if isinstance(variable, DistributedVariable):
@@ -104,13 +101,13 @@ def is_graph_variable(variable: tf.Variable) -> bool:
     return bool(variable._in_graph_mode)
 
 
-def write_op(variable: tf.Variable) -> Any:
+def write_op(variable: tf.Variable) -> Op:
     """The op that reads of `variable` follow, if a write in a graph returned it."""
     return getattr(variable, "_parent_op", None)
 
 
-def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
-    """The strategy in whose scope `variable` was made."""
+def strategy_of(variable: AnyVariable) -> tf.distribute.Strategy:
+    """The strategy in whose scope `variable` was made, or None."""
     return getattr(stored(variable), "_distribute_strategy", None)
 
 
@@ -163,9 +160,3 @@ def keep_with_graph(value: object) -> None:
     """Keeps `value` alive for as long as the function that is being traced."""
     for graph in enclosing_graphs():
         graph._tso_kept = {**getattr(graph, "_tso_kept", {}), id(value): value}
-
-
-def claim(variable: Any) -> None:
-    """Lets Keras's LossScaleOptimizer key a moving slice that one of our optimizers trains."""
-    for copy in copies_of(variable):
-        copy._claimed = True

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -14,56 +12,21 @@ import tensorflow as tf
 from tensorflow.core.framework import versions_pb2
 from tensorflow.core.protobuf import saved_object_graph_pb2
 from tensorflow.python.saved_model.save_context import in_save_context
-from tensorflow.python.trackable.base import WeakTrackableReference
+from tensorflow.python.trackable.base import Trackable
 
 __all__ = ["in_save_context"]
 
 AutoTrackable = tf.__internal__.tracking.AutoTrackable
 
 
-class _Dependencies(list[Any]):
-    """The checkpoint dependencies of a variable that has slices."""
-
-    def __init__(self, links: list[Any]) -> None:
-        super().__init__(links)
-        self.names = {link.name for link in links}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A Keras variable pickles this list, and a copy of it has no slices.
-        return list, ([link for link in self if not isinstance(link, WeakTrackableReference)],)
-
-
-def _dependencies(owner: Any) -> _Dependencies:
-    owner._maybe_initialize_trackable()
-    links = owner._unconditional_checkpoint_dependencies
-    if not isinstance(links, _Dependencies):
-        links = _Dependencies(links)
-        object.__setattr__(owner, "_self_unconditional_checkpoint_dependencies", links)
-    return links
-
-
-def link_weakly(owner: Any, prefix: str, dependency: Any) -> None:
-    """Makes checkpoints of `owner` reach `dependency` while it lives, as `prefix` and a number."""
-    links = _dependencies(owner)
-    name = next(name for i in itertools.count() if (name := f"{prefix}{i}") not in links.names)
-    links.append(WeakTrackableReference(name, dependency))
-    links.names.add(name)
-    weakref.finalize(dependency, _unlink, weakref.ref(links), name).atexit = False
-    owner._handle_deferred_dependencies(name, dependency)
-
-
-def _unlink(reference: weakref.ref[_Dependencies], name: str) -> None:
-    if (links := reference()) is not None:
-        links.names.discard(name)
-        del links[next(i for i, link in enumerate(links) if link.name == name)]
-
-
-def has_absent_dependencies(owner: Any) -> bool:
+def has_absent_dependencies(owner: Trackable) -> bool:
     """Whether a restore has found dependencies in its file that `owner` lacks."""
     return bool(owner._deferred_dependencies)
 
 
-def absent_dependencies(owner: Any, present: Any) -> Iterator[tuple[str, bool, list[str]]]:
+def absent_dependencies(
+    owner: Trackable, present: Trackable
+) -> Iterator[tuple[str, bool, list[str]]]:
     """Describes each saved dependency that `owner` lacks, in restores that did not reach `present`.
 
     Yields its name, whether a restored v1 or legacy optimizer has slots for it, and the saved names
@@ -110,18 +73,7 @@ class SavedObject:
         return found
 
 
-def on_unmatched_edge(owner: Any, name: str, notify: Callable[[SavedObject], None]) -> None:
-    """Calls `notify` when a restore finds that `owner` lacks the edge `name`, before any write."""
-
-    class Listener(list[Any]):
-        def append(self, position: Any) -> None:
-            del owner._deferred_dependencies[name]
-            notify(SavedObject(position.checkpoint, position.proto_id))
-
-    owner._deferred_dependencies[name] = Listener()
-
-
-def restored_without(restored: Any, other: Any) -> bool:
+def restored_without(restored: Trackable, other: Trackable) -> bool:
     """Whether the last checkpoint that gave `restored` a value had none for `other`."""
     for variable in (restored, other):
         variable._maybe_initialize_trackable()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import threading
@@ -13,14 +14,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops, id_padding
-from tf_sparse_ops._backends.portable import twins, windows
-from tf_sparse_ops._backends.updates import Rows, write_all
-from tf_sparse_ops._backends.views import View, arithmetic_type, widen
+from tf_sparse_ops import _backends
+from tf_sparse_ops._backends import backend_for, id_ops, id_padding, twins
+from tf_sparse_ops._backends.dtypes import arithmetic_type
+from tf_sparse_ops._backends.updates import Rule, Update
+from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._gradients import recording
-from tf_sparse_ops._private import keras_names, library, tf_names, xla_names
+from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._private.aliases import Op, Optimizer, Value
 from tf_sparse_ops._tables.history_basis import basis
+from tf_sparse_ops._tables.table import Table
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops._variables.pending import Work
 
@@ -28,12 +32,7 @@ Settings = tuple[float, float, float]  # beta1, beta2, epsilon
 State = dict[str, tf.Tensor]  # The catch-up ops' step, epsilon, history and ratios.
 
 
-def table_of(variable: Any) -> ExactTable | None:
-    """The state of `variable`, if it is the table of one of our Embedding layers."""
-    return vars(variable).get("exact_table")
-
-
-class ExactTable:
+class ExactTable(Table):
     """The state that a lookup and an exact optimizer share.
 
     Its variables exist from the start, as stubs of unknown shape that `attach` fills. So a function
@@ -48,18 +47,18 @@ class ExactTable:
     """
 
     def __init__(self, table: keras.Variable) -> None:
-        self._table = table
-        self._owner: Callable[[], Any] = lambda: None
+        super().__init__(table)
+        self._owner: Callable[[], Optimizer | None] = lambda: None
         self._on_owners_death: weakref.finalize[Any, Any] | None = None
         self._owner_count = 1
         self._settings: Settings | None = None
         self._slots: list[weakref.ref[keras.Variable]] = []
         self._whole_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
-        # The names of the rows looked up under XLA, which a catch-up has to follow.
-        self._lookups: weakref.WeakKeyDictionary[tf.Graph, list[str]] = weakref.WeakKeyDictionary()
         width, dtype = table.shape[1], arithmetic_type(table.dtype)
 
-        def stub(value: Any, shape: Any, dtype: tf.DType = tf.float64) -> tf.Variable:
+        def stub(
+            value: Value, shape: list[int | None], dtype: tf.DType = tf.float64
+        ) -> tf.Variable:
             return tf.Variable(value, trainable=False, dtype=dtype, shape=shape)
 
         with replicas.beside(table):
@@ -67,16 +66,15 @@ class ExactTable:
             self._row_step, self._all_current_at = stub([0.0], [None]), stub(0.0, [])
             self._owners = stub([0.0], [None])  # Its length counts the optimizers that came.
             self._clock = stub([[0.0, 1.0, 0.0, 1.0]], [None, None])
-        self._work = Work(self.catch_up)
+        self._work = Work(self.catch_up, owner=self)
         for variable in (table, self._m, self._v):
             self._work.attach(variable)
-        table.exact_table = self
 
     def check_constraint(self) -> None:
         """Raises if the table has a constraint."""
-        if self._table.constraint is not None:
+        if self.weight.constraint is not None:
             raise ValueError(
-                f"{self._table.path} has a constraint, which dense Adam applies to every row on "
+                f"{self.weight.path} has a constraint, which dense Adam applies to every row on "
                 'every step. Remove it, or use sparse_mode="lazy".'
             )
 
@@ -85,21 +83,24 @@ class ExactTable:
         self.check_constraint()
         if any(graph in self._whole_readers for graph in tf_names.enclosing_graphs()):
             raise ValueError(
-                f"This function reads {self._table.path} other than through its layer, as a tied "
+                f"This function reads {self.weight.path} other than through its layer, as a tied "
                 "output head or a regularizer does, and such a read cannot catch rows up. Call the "
                 'layer, or use sparse_mode="lazy", which on a dense gradient is dense Adam.'
             )
 
-    def attach(self, owner: Any, m: keras.Variable, v: keras.Variable, settings: Settings) -> None:
+    def attach(
+        self, owner: Optimizer, m: keras.Variable, v: keras.Variable, settings: Settings
+    ) -> None:
         """Makes the slots `m` and `v` of `owner` the moments that lookups read."""
-        rows = self._table.shape[0]
+        rows = self.weight.shape[0]
         # Each step shifts the history and sweeps rows / gaps rows. This keeps both small.
         fitted = basis(*map(float, settings[:2]), max(32, int(4 * math.sqrt(rows))))
         self._weights = np.pad(fitted.weights, [(0, 0), (3, 0)])  # Lined up with the history.
         history = np.zeros([len(self._weights) + 1, self._weights.shape[1]])
         history[0, :3] = 1
         with tf_names.creation_scope():
-            step = self._detach()
+            self.release()
+            step = self._state(0)["step"]
             for slot, shared in [(m, self._m), (v, self._v)]:
                 _assign(shared, replicas.read(slot))
                 keras_names.replace_stored(slot, shared)
@@ -112,8 +113,7 @@ class ExactTable:
         self._on_owners_death = weakref.finalize(owner, _release, weakref.ref(self))
         self._on_owners_death.atexit = False
 
-    def _detach(self) -> tf.Tensor:
-        """Finishes what the last optimizer deferred, frees its state, and returns the step."""
+    def release(self) -> None:
         if self._on_owners_death is not None:
             self._on_owners_death.detach()
         self.catch_up()
@@ -124,7 +124,7 @@ class ExactTable:
         _assign(self._owners, np.zeros(self._owner_count))
         for reference, shared in zip(self._slots, (self._m, self._v), strict=False):
             if (slot := reference()) is not None:  # Whoever holds a slot keeps its values.
-                with replicas.beside(self._table):
+                with replicas.beside(self.weight):
                     keras_names.replace_stored(
                         slot, tf.Variable(replicas.read(shared), trainable=False)
                     )
@@ -132,15 +132,14 @@ class ExactTable:
         for shared in (self._m, self._v):
             _assign(shared, tf.zeros([1, shared.shape[1]], shared.dtype))
         _assign(self._row_step, [0.0])
-        return step
 
-    def check_owner(self, optimizer: Any, settings: Settings) -> list[Any]:
+    def check_owner(self, optimizer: Optimizer, settings: Settings) -> list[tf.Operation]:
         """Raises unless `optimizer` is the one that was attached last, and is unchanged.
 
         Returns the ops that make a traced step raise once another optimizer has taken over.
         """
         message = (
-            f"Another exact optimizer has been built for {self._table.path} since this one. A "
+            f"Another exact optimizer has been built for {self.weight.path} since this one. A "
             "table can have only one; make a new optimizer."
         )
         if self._owner() is not optimizer:
@@ -153,31 +152,22 @@ class ExactTable:
             return []
         tf_names.keep_with_graph(optimizer)  # Its state is freed when it dies.
         owners = replicas.read(self._owners)
-        if xla_names.in_xla():  # It drops assertions, but compiles anew for another shape.
-            name = "another_exact_optimizer_has_been_built_for_this_table"
-            return [tf.ensure_shape(owners, [self._owner_count], name=name)]
-        unchanged = tf.equal(tf.size(owners), self._owner_count)
-        with tf.device("/CPU:0"):  # A GPU cannot hold the message.
-            return [tf.raw_ops.Assert(condition=unchanged, data=[message])]
+        return [backend_for().check_length(owners, self._owner_count, message)]
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
-        """The rows at a vector of `ids` as they are now. Nothing is written."""
+        """The rows as they are now, with the steps that they missed. Nothing is written."""
         replica, _alive = tf_names.replica_id() or 0, self._owner()
-        tf_names.variable_accessed(replicas.local(self._table))
-        views = self._views(replica, ids)
-        table = views[0]
-        if not xla_names.in_xla():
-            read = library.load().resource_slice_read_adam_catch_up
-            inputs = _op_inputs(views, self._state(replica))
-            return recording.as_read(table, functools.partial(read, **inputs))
+        tf_names.variable_accessed(replicas.local(self.weight))
+        update = self._catch_up_of(Ids(ids), self._state(replica), replica)
+        rows = update.variable.at(update.ids)
+        if rows.region.padding is not None:
+            padded = Ids(rows.region.indices, skips_bad_ids=True)
+            update = dataclasses.replace(update, ids=padded)
+        values = recording.as_read(rows, lambda: backend_for(rows).preview(update))
+        return id_padding.trim(values, rows.region)
 
-        def compute(parent: tf.Tensor) -> tf.Tensor:
-            rows = _caught_up(windows.gather(parent, table.region), views, self._state(replica))[0]
-            return tf.cast(rows, table.dtype)
-
-        rows = recording.with_read_gradient(table.read_parent(), table.region, compute)
-        self._lookups.setdefault(rows.graph, []).append(rows.name)
-        return id_padding.trim(rows, table.region)
+    def flush(self) -> None:
+        self.catch_up()
 
     def catch_up(self, region: Region | None = None) -> None:
         """Brings up to date the rows that `region` touches, or every row."""
@@ -186,60 +176,50 @@ class ExactTable:
             self._whole_readers.update(tf_names.enclosing_graphs())
         if (self._settings is None and tf.executing_eagerly()) or (region and region.is_empty):
             return
-        waits = self._waits()
 
         def advance(replica: int) -> None:
             state = self._state(replica)
             if region is not None:
-                _advance(self._views(replica, id_ops.rows_of(region), padded=True), state)
+                self._advance(Ids(id_ops.rows_of(region), skips_bad_ids=True), state, replica)
                 return
-            # The graph may run with only stubs, or after them. Under XLA only ids fit the stubs.
-            ids = tf.range(self._table.shape[0], dtype=tf.int64) if xla_names.in_xla() else None
-            with tf.control_dependencies([_advance(self._views(replica, ids), state)]):
+            every_row = Ids(tf.range(self.weight.shape[0], dtype=tf.int64))
+            with tf.control_dependencies([self._advance(every_row, state, replica)]):
                 replicas.local(self._all_current_at, replica).assign(state["step"])
 
         def check(replica: int) -> None:
             behind = replicas.read(self._all_current_at, replica) < self._state(replica)["step"]
-            behind = functools.reduce(tf.logical_or, waits, behind)
-            windows.run_if(behind, functools.partial(advance, replica))
+            table = replicas.view(self.weight, replica)
+            backend_for(table).run_if(behind, functools.partial(advance, replica), [table])
 
-        for replica in replicas.each(self._table):
+        for replica in replicas.each(self.weight):
             # While there are only stubs, XLA drops the branch, and a GPU is not waited for.
             attached = tf.shape(replicas.read(self._clock, replica))[0] > 1
             tf.cond(attached, functools.partial(check, replica), lambda: None)
 
-    def _waits(self) -> list[tf.Tensor]:
-        """A False for each lookup under XLA so far. A write that uses it follows that lookup."""
-        graph = next(tf_names.enclosing_graphs(), None)
-        if graph is None:
-            return []
-        lookups = map(graph.get_tensor_by_name, self._lookups.get(graph, []))
-        return [tf.reduce_any(windows.never(rows)) for rows in lookups]
-
-    def begin_step(self, rows: Rows) -> None:
-        """Brings `rows` up to date, and counts them as having taken the step that follows."""
+    def before_update(self, update: Update) -> list[Update]:
+        """First brings the rows up to date, and counts them as having taken this step."""
         replica = tf_names.replica_id() or 0
-        ids = rows.ids
-        for wait in self._waits():
-            ids = tf.where(wait, tf.zeros_like(ids), ids)
-        views = self._views(replica, ids, padded=rows.padded)
         state = self._state(replica)
         # With the history one line longer, a catch-up to the next step does just that.
         history = tf.concat([state["history"][:1], state["history"]], 0)
-        _advance(views, state | {"step": state["step"] + 1, "history": history})
+        state |= {"step": state["step"] + 1, "history": history}
+        return [self._catch_up_of(update.ids, state, replica), update]
 
-    def end_step(self, step_size: tf.Tensor, kept: tf.Tensor) -> None:
-        """Records a step that multiplied weights by `kept` and then moved them by `step_size`."""
+    def after_update(self, update: Update) -> None:
+        """Records the step in the history, for the rows that it did not reach."""
+        lr, *powers = (update.rule.arguments[x] for x in ("lr", "beta1_power", "beta2_power"))
+        step_size = twins.adam_step_size(lr, *powers)
+        kept = 1.0 if update.weight_decay is None else 1 - lr * update.weight_decay
         assert self._settings is not None
         gaps, terms = len(self._weights), self._weights.shape[1] - 3
-        rows, replica = self._table.shape[0], tf_names.replica_id() or 0
+        rows, replica = self.weight.shape[0], tf_names.replica_id() or 0
         clock = tf.reshape(replicas.read(self._clock), [gaps + 2, 3 + terms])
         state = _unpack(clock)
 
         # No row may fall further behind than the history reaches, so each step sweeps a few.
         count = -(-rows // gaps)
         ids = (tf.cast(state["step"], tf.int64) * count + tf.range(count, dtype=tf.int64)) % rows
-        swept = _advance(self._views(replica, ids), state)
+        swept = self._advance(Ids(ids), state, replica)
 
         is_weight = np.array([1.0, 0, 0] + [1] * terms)
         factors = kept * is_weight + np.array([0, *self._settings[:2]] + [0] * terms)
@@ -248,13 +228,14 @@ class ExactTable:
         with tf.control_dependencies([swept]):
             replicas.local(self._clock).assign(tf.concat([clock[:1], older, last], 0))
 
-    def _views(
-        self, replica: int, ids: tf.Tensor | None = None, padded: bool = False
-    ) -> list[View]:
-        shape = tuple(self._table.shape)
-        views = [replicas.view(v, replica, shape) for v in (self._table, self._m, self._v)]
-        views.append(replicas.view(self._row_step, replica, shape[:1]))
-        return views if ids is None else [view.take(ids, padded=padded) for view in views]
+    def _catch_up_of(self, ids: Ids | None, state: State, replica: int) -> Update:
+        shape = tuple(self.weight.shape)
+        table, *slots = (replicas.view(v, replica, shape) for v in (self.weight, self._m, self._v))
+        slots.append(replicas.view(self._row_step, replica, shape[:1]))
+        return Update(Rule("AdamCatchUp", state), table, slots, ids=ids)
+
+    def _advance(self, ids: Ids, state: State, replica: int) -> Op:
+        return tf.group(_backends.update([self._catch_up_of(ids, state, replica)]))
 
     def _state(self, replica: int) -> State:
         return _unpack(replicas.read(self._clock, replica))
@@ -272,34 +253,11 @@ def _release(reference: weakref.ref[ExactTable]) -> None:
     is in neither.
     """
     if (table := reference()) is not None:
-        thread = threading.Thread(target=table._detach)
+        thread = threading.Thread(target=table.release)
         thread.start()
         thread.join()
 
 
-def _op_inputs(views: list[View], state: State) -> dict[str, Any]:
-    names = ("var", "m", "v", "row_step", "begin", "end", "strides", "indices")
-    tensors = [*(view.handle for view in views), *views[0].region_inputs()]
-    inputs = dict(zip(names, tensors, strict=True))
-    return {**inputs, **state, "dtype": views[0].dtype, **views[0].region.attrs}
-
-
-def _advance(views: list[View], state: State) -> Any:
-    if not xla_names.in_xla():
-        return tf.group(library.load().resource_slice_adam_catch_up(**_op_inputs(views, state)))
-    values = _caught_up(views[0].read(), views, state)
-    return write_all(views, [*values, tf.maximum(views[3].read(), state["step"])])
-
-
-def _caught_up(rows: tf.Tensor, views: list[View], state: State) -> Any:
-    """The lowering of the catch-up. With stubs, gathers clamp to their one row of zeros."""
-    m, v, row_step = (view.read() for view in views[1:])
-    unchanged = tf.cast(tf.range(tf.shape(state["history"])[1]) < 3, tf.float64)[None]
-    history = tf.concat([unchanged, state["history"][1:]], 0)
-    lines = tf.gather(history, tf.cast(tf.nn.relu(state["step"] - row_step), tf.int64))
-    return twins.adam_catch_up(widen(rows), m, v, lines, state["ratios"], state["epsilon"])
-
-
-def _assign(variable: tf.Variable, value: Any) -> None:
+def _assign(variable: tf.Variable, value: Value) -> None:
     for replica in replicas.each(variable):
         replicas.local(variable, replica).assign(value)

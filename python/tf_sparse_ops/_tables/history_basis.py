@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -23,8 +22,8 @@ _MOST_TERMS = 32
 class Basis:
     """`beta1^k / (s * r_k + eps)` is `sum(weights[k - 1] / (s * ratios + eps))`."""
 
-    ratios: Any
-    weights: Any
+    ratios: np.ndarray
+    weights: np.ndarray
 
 
 def _fit(beta1: float, beta2: float, gaps: int) -> Basis | None:

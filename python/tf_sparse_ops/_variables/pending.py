@@ -11,8 +11,10 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._private import keras_names, tf_names, trackables
+from tf_sparse_ops._private import keras_names, patches, tf_names, trackables
+from tf_sparse_ops._private.aliases import AnyVariable
 
+TABLE = "_tso_table"  # The attribute that holds what a layer and an optimizer share.
 _WORK = "_tso_pending_work"
 
 
@@ -23,40 +25,43 @@ class Work:
     Attributes:
         finish: Does it for a region of the variable, or for all of it if given None.
         on_reads: Whether a read needs it, or only a write.
-        owner: Who finishes it unasked, before writes of their own.
+        owner: Who finishes it unasked, before reads or writes of their own.
     """
 
     finish: Callable[[Region | None], None]
     on_reads: bool = True
     owner: object = None
 
-    def attach(self, variable: Any) -> None:
+    def attach(self, variable: AnyVariable) -> None:
         """Makes `variable` and its slices wait for this work, for as long as that is alive."""
         for copy in tf_names.copies_of(variable):
             vars(copy).setdefault(_WORK, []).append(weakref.ref(self))
         if isinstance(variable, keras.Variable) and type(variable) is keras_names.KerasVariable:
-            variable.__class__ = DeferredVariable  # Keras has no hook for a weight's class.
+            patches.give_class(variable, DeferredVariable)
+            patches.key_without_reading(DeferredVariable)
 
 
-def _work_on(variable: Any) -> Iterator[Work]:
+def _work_on(variable: AnyVariable) -> Iterator[Work]:
     for reference in vars(tf_names.copies_of(variable)[0]).get(_WORK, ()):
         if (work := reference()) is not None:
             yield work
 
 
-def has_work(variable: Any) -> bool:
+def has_work(variable: AnyVariable) -> bool:
     """Whether any work may be waiting on `variable`."""
     return any(_work_on(variable))
 
 
-def before_read(variable: Any, region: Region | None = None) -> None:
+def before_read(variable: AnyVariable, region: Region | None = None, reader: object = None) -> None:
     """Makes the values of `region` in `variable` current."""
     for work in _work_on(variable):
-        if work.on_reads:
+        if work.on_reads and (reader is None or work.owner is not reader):
             work.finish(region)
 
 
-def before_write(variable: Any, region: Region | None = None, writer: object = None) -> None:
+def before_write(
+    variable: AnyVariable, region: Region | None = None, writer: object = None
+) -> None:
     """Finishes the work that needs the old values of `region`. Call `before_read` first."""
     for work in _work_on(variable):
         if not work.on_reads and (writer is None or work.owner is not writer):
@@ -66,8 +71,6 @@ def before_write(variable: Any, region: Region | None = None, writer: object = N
 class DeferredVariable(keras.Variable):
     """A Keras variable that finishes its pending work before it is read, written or saved."""
 
-    exact_table: Any = None
-
     def _make_current(self) -> None:
         if trackables.in_save_context():  # What is exported must hold values, and none of our ops.
             with tf_names.eager_mode():
@@ -76,10 +79,9 @@ class DeferredVariable(keras.Variable):
             before_read(self)
 
     @property
-    def value(self) -> Any:
+    def value(self) -> tf.Variable:
         """The TensorFlow variable, brought up to date."""
-        if not keras_names.asked_for_a_key():
-            self._make_current()
+        self._make_current()
         return super().value
 
     @property
@@ -87,7 +89,7 @@ class DeferredVariable(keras.Variable):
         """The handle alone, as a gradient tape asks for it on each step."""
         return self._value.handle
 
-    def _direct_assign(self, value: Any) -> None:
+    def _direct_assign(self, value: tf.Tensor) -> None:
         self._make_current()
         if not trackables.in_save_context():
             before_write(self)
@@ -102,11 +104,11 @@ class DeferredVariable(keras.Variable):
 
     def __copy__(self) -> DeferredVariable:
         twin: DeferredVariable = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A pickle or a deep copy is a stock variable with the present values.
         self._make_current()
-        state = {name: value for name, value in vars(self).items() if name != "exact_table"}
+        state = {name: value for name, value in vars(self).items() if name != TABLE}
         return object.__new__, (keras_names.KerasVariable,), state

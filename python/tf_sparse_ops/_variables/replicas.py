@@ -8,21 +8,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._private import tf_names
-from tf_sparse_ops._variables.slice_variable import SliceVariable
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._variables.core import SliceCore
 
 
-def is_mirrored(variable: Any) -> bool:
+def is_mirrored(variable: AnyVariable) -> bool:
     """Whether each replica has its own copy of `variable`."""
     return isinstance(tf_names.stored(variable), tf_names.DistributedVariable)
 
 
-def local(variable: Any, replica: int | None = None) -> Any:
+def local(variable: AnyVariable, replica: int | None = None) -> tf.Variable:
     """The plain variable or slice behind `variable`, for `replica` or else the running one."""
     variable = tf_names.stored(variable)
     if isinstance(variable, tf_names.DistributedVariable):
@@ -30,21 +30,23 @@ def local(variable: Any, replica: int | None = None) -> Any:
     return variable.get() if isinstance(variable, tf_names.AggregatingVariable) else variable
 
 
-def view(variable: Any, replica: int | None = None, shape: Any = None) -> View:
+def view(
+    variable: AnyVariable, replica: int | None = None, shape: tuple[int, ...] | None = None
+) -> View:
     """All the elements of `local(variable, replica)`."""
     copy = local(variable, replica)
-    if isinstance(copy, SliceVariable):
+    if isinstance(copy, SliceCore):
         return copy._view()
     return View.of(copy, variable.shape if shape is None else shape)
 
 
-def read(variable: Any, replica: int | None = None) -> tf.Tensor:
+def read(variable: AnyVariable, replica: int | None = None) -> tf.Tensor:
     """The value of a whole variable. Neither tapes nor exported functions come to track it."""
     copy = local(variable, replica)
     return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
 
-def each(variable: Any) -> Iterator[int]:
+def each(variable: AnyVariable) -> Iterator[int]:
     """The running replica, or outside `Strategy.run` every one that holds `variable`."""
     running = tf_names.replica_id()
     if running is not None or not is_mirrored(variable):
@@ -56,7 +58,7 @@ def each(variable: Any) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def beside(variable: Any) -> Iterator[None]:
+def beside(variable: AnyVariable) -> Iterator[None]:
     """A scope in which new variables are distributed and placed as `variable` is."""
     variable = tf_names.stored(variable)
     strategy = tf_names.strategy_of(variable)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_ops import _backends
 from tf_sparse_ops._backends import id_ops, id_padding, shape_checks
-from tf_sparse_ops._backends.updates import Rows
+from tf_sparse_ops._backends.arrays import move_axis
 from tf_sparse_ops._backends.views import View
-from tf_sparse_ops._geometry.region import move_axis, reshape
+from tf_sparse_ops._geometry.sizes import reshape
+from tf_sparse_ops._gradients.forms import Rows
+from tf_sparse_ops._private.aliases import Value
 
 Write = tuple[View, tf.Tensor]
 
@@ -24,7 +26,7 @@ def places_of(view: View) -> tf.Tensor:
     return id_padding.trim(places, region)
 
 
-def at_places(view: View, places: tf.Tensor, values: Any) -> Write:
+def at_places(view: View, places: tf.Tensor, values: Value) -> Write:
     """For the elements at the flat positions `places`. A scalar goes to all of them."""
     values = tf.convert_to_tensor(values, view.dtype)
     if values.shape.rank == 0:
@@ -43,7 +45,7 @@ def at_rows(view: View, delta: tf.IndexedSlices) -> Write:
         rest = tf.constant(view.region.shape[1:], tf.int64)
         values = tf.fill(tf.concat([tf.shape(ids, tf.int64), rest], 0), values)
     rows = Rows.of(tf.IndexedSlices(values, ids), view.region.shape)
-    return rows.within(view), rows.values
+    return view.at(rows.ids), rows.values
 
 
 def in_batches(view: View, delta: tf.IndexedSlices) -> Write:
@@ -52,7 +54,7 @@ def in_batches(view: View, delta: tf.IndexedSlices) -> Write:
     return at_places(view, _places_at(view, ids, ids.shape.rank - 1), values)
 
 
-def at_points(view: View, indices: Any, values: Any) -> Write:
+def at_points(view: View, indices: Value, values: Value) -> Write:
     """For the elements at the coordinates `indices`."""
     places, points = places_of(view), id_ops.as_ids(indices)
     sizes = tf.shape(places, points.dtype)[: tf.shape(points)[-1]]
@@ -75,7 +77,7 @@ class Combination:
         firsts, flat = id_ops.first_positions(region.keys()), reshape(values, region.op_shape())
         merged = self.merge(move_axis(flat, region.position, 0), firsts, tf.size(firsts))
         merged = move_axis(tf.gather(merged, firsts), 0, region.position)
-        return self.combine(view.read(), reshape(merged, region.shape))
+        return self.combine(_backends.read(view), reshape(merged, region.shape))
 
 
 def _divide(old: tf.Tensor, value: tf.Tensor) -> tf.Tensor:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops, shape_checks
 from tf_sparse_ops._geometry import numpy_keys
+from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._private.aliases import AnyVariable, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Moving:
         axis: The axis that the ids select along.
     """
 
-    source: Any
+    source: tf.Tensor | AnyVariable
     axis: int
 
     @property
@@ -59,7 +60,7 @@ class Selection:
     tensor_ids: Moving | None = None
 
 
-def select(base: Region, key: Any, indices: Any, axis: int) -> Selection:
+def select(base: Region, key: Key, indices: Value | None, axis: int) -> Selection:
     """What `key`, or else `indices` along `axis`, selects of the static region `base`."""
     if isinstance(key, Selection):  # From a copy, a saved optimizer, a shard or a replica.
         return key
@@ -100,7 +101,7 @@ def select(base: Region, key: Any, indices: Any, axis: int) -> Selection:
     return Selection(base, moving)
 
 
-def _as_moving(entries: list[Any], rank: int) -> Moving | None:
+def _as_moving(entries: list[Key], rank: int) -> Moving | None:
     """The moving set that a key describes, if it is one tensor among whole axes."""
     whole = [i for i, entry in enumerate(entries) if entry is ... or _is_whole(entry)]
     ellipses = [i for i in whole if entries[i] is ...]
@@ -116,5 +117,5 @@ def _as_moving(entries: list[Any], rank: int) -> Moving | None:
     return None if moving.is_mask and source.shape.rank not in (1, None) else moving
 
 
-def _is_whole(entry: Any) -> bool:
+def _is_whole(entry: Key) -> bool:
     return isinstance(entry, slice) and entry.start is entry.stop is entry.step is None

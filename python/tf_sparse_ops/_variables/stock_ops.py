@@ -1,56 +1,54 @@
-"""The one patch of TensorFlow: it sends stock functions to ours when they are given a slice.
+"""What stock functions do when they are given a slice.
 
-The training ops, the scatter ops and two uses of tapes take `var.handle` for a tensor, and have no
-dispatch hook. `install` wraps their Python functions when the first slice is made. For any other
-variable a wrapper only calls the original.
+The training ops, the scatter ops and two uses of tapes take `var.handle` for a tensor. `install`
+has `patches` wrap them when the first slice is made.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends.updates import Rows, Rule, op_names
+from tf_sparse_ops import _backends
+from tf_sparse_ops._backends.updates import Rule, rule_kinds
 from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._gradients import recording
-from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
+from tf_sparse_ops._private import patches, tf_names
+from tf_sparse_ops._private.aliases import Op
 from tf_sparse_ops._variables import scatters
-from tf_sparse_ops._variables.protocols import ActsAsResourceVariable, SliceHandle
+from tf_sparse_ops._variables.core import SliceCore
+from tf_sparse_ops._variables.protocols import SliceHandle
 
 _APPLY = re.compile(r"Resource(?:Sparse)?Apply(\w+)")
 _SCATTER = re.compile(r"ResourceScatter(Nd)?(\w+)")
 
 
-def _apply(rule: str, arguments: dict[str, Any]) -> Any:
-    names = op_names(rule)
-    var = arguments.pop("var").fixed_view()
-    shape = var.region.shape
-    slots = [
-        View(arguments.pop(name), var.dtype, var.region.whole(shape))
-        for name in names.variables[1:]
-    ]
-    gradient = tf.convert_to_tensor(
+def _apply(rule: str, arguments: patches.OpArguments) -> Op:
+    kind, var = rule_kinds()[rule], arguments.pop("var").fixed_view()
+    whole = var.region.whole(var.region.shape)
+    slots = [View(arguments.pop(name), var.dtype, whole) for name in kind.variables[1:]]
+    values = tf.convert_to_tensor(
         arguments.pop("grad" if "grad" in arguments else "delta"), var.dtype
     )
+    gradient: Gradient = Dense(values)
     if "indices" in arguments:
-        gradient = Rows.of(tf.IndexedSlices(gradient, arguments.pop("indices")), shape)
+        gradient = Rows.of(tf.IndexedSlices(values, arguments.pop("indices")), whole.shape)
     arguments = {
         name: value
-        if name in names.flags
+        if name in kind.flags
         else tf.convert_to_tensor(value, tf.int64 if name == "global_step" else var.dtype)
         for name, value in arguments.items()
         if name not in ("use_locking", "name") and value is not None
     }
-    return Rule(rule, arguments).apply(var, slots, gradient, tf.zeros((), var.dtype))
+    return _backends.update([gradient.to_update(Rule(rule, arguments), var, slots)])
 
 
-def _scatter(by_points: bool, mode: str, arguments: dict[str, Any]) -> Any:
+def _scatter(by_points: bool, mode: str, arguments: patches.OpArguments) -> Op:
     part = arguments["ref" if by_points else "resource"].slice
     where = (arguments["indices"], arguments["updates"])
     if by_points:
@@ -58,24 +56,13 @@ def _scatter(by_points: bool, mode: str, arguments: dict[str, Any]) -> Any:
     return part._scatter(mode, scatters.at_rows, tf.IndexedSlices(*where[::-1]), read_value=False)
 
 
-def _wrap(stock: Callable[..., Any], ours: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
-    signature = inspect.signature(stock)
-    first = next(iter(signature.parameters))
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(args[0] if args else kwargs.get(first), SliceHandle):
-            return ours(dict(signature.bind(*args, **kwargs).arguments))
-        return stock(*args, **kwargs)
-
-    return tf.autograph.experimental.do_not_convert(wrapper)
+def _is_slice(value: object) -> bool:
+    return isinstance(value, SliceCore)
 
 
-def _is_slice(value: Any) -> bool:
-    return isinstance(value, ActsAsResourceVariable)
-
-
-def _gradient(stock: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+def _gradient(
+    stock: Callable[..., Any], tape: tf.GradientTape, target: Any, *args: Any, **kwargs: Any
+) -> Any:
     """The gradient of a slice is that of a read of it."""
     if isinstance(target, tf.Tensor) or not (
         parts := list(filter(_is_slice, tf.nest.flatten(target)))
@@ -87,7 +74,12 @@ def _gradient(stock: Callable[..., Any], tape: Any, target: Any, *args: Any, **k
     return stock(tape, target, *args, **kwargs)
 
 
-def _watch(stock: Callable[..., Any], accumulator: Any, primals: Any, tangents: Any) -> None:
+def _watch(
+    stock: Callable[..., Any],
+    accumulator: tf.autodiff.ForwardAccumulator,
+    primals: Any,
+    tangents: Any,
+) -> None:
     """The tangent of a slice is one of its parent that is zero elsewhere."""
 
     def watch(primal: Any, tangent: Any) -> None:
@@ -96,7 +88,7 @@ def _watch(stock: Callable[..., Any], accumulator: Any, primals: Any, tangents: 
             tangent = tf.convert_to_tensor(tangent, primal.dtype)
             is_batch = tangent.shape.rank == primal.shape.rank + 1
             primal, tangent = (
-                primal._root,
+                primal._storage,
                 tf.map_fn(spread, tangent) if is_batch else spread(tangent),
             )
         stock(accumulator, primal, tangent)
@@ -105,53 +97,30 @@ def _watch(stock: Callable[..., Any], accumulator: Any, primals: Any, tangents: 
 
 
 def _jvp(
-    stock: Callable[..., Any], accumulator: Any, primals: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., Any],
+    accumulator: tf.autodiff.ForwardAccumulator,
+    primals: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     def tangent_of(primal: Any) -> Any:
         if not _is_slice(primal):
             return stock(accumulator, primal, *args, **kwargs)
-        whole = stock(accumulator, primal._root, *args, **kwargs)
+        whole = stock(accumulator, primal._storage, *args, **kwargs)
         return None if whole is None else primal._part_of(whole)
 
     return tf.nest.map_structure(tangent_of, primals)
 
 
-def _wrap_method(cls: type, name: str, ours: Callable[..., Any]) -> None:
-    stock = getattr(cls, name)
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return ours(stock, *args, **kwargs)
-
-    setattr(cls, name, tf.autograph.experimental.do_not_convert(wrapper))
-
-
 @functools.cache
 def install() -> None:
     """Wraps the functions, once."""
-    modules = (
-        tf_names.gen_training_ops,
-        tf_names.gen_resource_variable_ops,
-        tf_names.gen_state_ops,
-        tf_names.resource_variable_ops,
-    )
-    # The generated modules have each op twice: `ResourceApplyAdam` and `resource_apply_adam`.
-    lower_case = collections.defaultdict(list)
-    for module in modules:
-        for name in vars(module):
-            if name.startswith("resource_"):
-                lower_case[name.replace("_", "")].append((module, name))
-    raw_modules = {tf.raw_ops, tf.compat.v1.raw_ops, tf.compat.v2.raw_ops}
+    ours: dict[str, Callable[[patches.OpArguments], object]] = {}
     for op in dir(tf.raw_ops):
         if match := _APPLY.fullmatch(op):
-            ours = functools.partial(_apply, match[1])
+            ours[op] = functools.partial(_apply, match[1])
         elif match := _SCATTER.fullmatch(op):
             mode = match[2].lower().replace("update", "set")
-            ours = functools.partial(_scatter, bool(match[1]), mode)
-        else:
-            continue
-        for module, name in [*lower_case[op.lower()], *((raw, op) for raw in raw_modules)]:
-            setattr(module, name, _wrap(getattr(module, name), ours))
-    _wrap_method(tf.GradientTape, "gradient", _gradient)
-    _wrap_method(tf.autodiff.ForwardAccumulator, "_watch", _watch)
-    _wrap_method(tf.autodiff.ForwardAccumulator, "jvp", _jvp)
+            ours[op] = functools.partial(_scatter, bool(match[1]), mode)
+    patches.redirect_ops(SliceHandle, ours)
+    patches.wrap_tapes(_gradient, _watch, _jvp)

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends.updates import Rows, Rule
-from tf_sparse_ops._backends.views import View, float64
+from tf_sparse_ops import _backends
+from tf_sparse_ops._backends.dtypes import float64
+from tf_sparse_ops._backends.updates import Rule
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._gradients.forms import Rows
+from tf_sparse_ops._private.aliases import Op, Value
 from tf_sparse_ops._variables import pending
 from tf_sparse_ops._variables.protocols import SliceHandle
 
 
 def lazy_adam(
-    var: Any, slots: Sequence[Any], grad: Any, indices: Any, **hyperparameters: Any
-) -> Any:
+    var: tf.Variable,
+    slots: Sequence[tf.Variable],
+    grad: tf.Tensor,
+    indices: tf.Tensor,
+    **hyperparameters: Value,
+) -> Op:
     """Adam, or with a third slot AMSGrad, on the rows `indices`. Returns the op in a graph."""
     # Inside a strategy's update, `handle` is that of the copy being updated.
     shape, handle = tuple(var.shape), var.handle
@@ -27,4 +34,4 @@ def lazy_adam(
         {name: float64(value) for name, value in hyperparameters.items()},
     )
     rows = Rows.of(tf.IndexedSlices(grad, indices), shape)
-    return tf.group(rule.apply(view, [View.of(slot) for slot in slots], rows, float64(0)))
+    return tf.group(_backends.update([rows.to_update(rule, view, list(map(View.of, slots)))]))

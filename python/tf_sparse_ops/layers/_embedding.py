@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops
 from tf_sparse_ops._private import keras_names, trackables
-from tf_sparse_ops._tables.exact import ExactTable, table_of
+from tf_sparse_ops._tables.exact import ExactTable
+from tf_sparse_ops._tables.table import table_of
 
 
 @keras.saving.register_keras_serializable(package="tf_sparse_ops")
@@ -18,6 +19,17 @@ class Embedding(keras.layers.Embedding):
 
     It has the stock layer's arguments, masking and weights, and with any other optimizer it behaves
     as that does. Reading, setting or saving the whole table first brings every row up to date.
+
+    >>> layer = tso.layers.Embedding(1000, 8)
+    >>> model = keras.Sequential([keras.Input([3], dtype="int32"), layer])
+    >>> model.compile(tso.optimizers.Adam(sparse_mode="exact"), loss="mse")
+    >>> model(np.array([[7, 7, 2]])).shape
+    TensorShape([1, 3, 8])
+
+    Args:
+        input_dim: The number of rows. Ids are below it.
+        output_dim: The width of a row.
+        **kwargs: The other arguments of `keras.layers.Embedding`.
     """
 
     def build(self, input_shape: Any = None) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops
-from tf_sparse_ops._backends.updates import Gradient, Rows, write_all
-from tf_sparse_ops._backends.views import widen
-from tf_sparse_ops._private import keras_names, trackables, xla_names
+from tf_sparse_ops import _backends
+from tf_sparse_ops._backends import backend_for, id_ops
+from tf_sparse_ops._backends.dtypes import widen
+from tf_sparse_ops._backends.updates import Rule
+from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
+from tf_sparse_ops._private import keras_names, patches, trackables
 from tf_sparse_ops._variables import replicas
 
 
@@ -37,7 +41,9 @@ class Accumulator:
     true after each of them, so that an interrupt cannot leave a row that is never updated again.
     """
 
-    def __init__(self, total: keras.Variable, axis: int, add_variable: Callable[..., Any]) -> None:
+    def __init__(
+        self, total: keras.Variable, axis: int, add_variable: Callable[..., keras.Variable]
+    ) -> None:
         self._total, self._axis = total, axis
         self._size = max(total.shape[axis], 1) if total.ndim else 1
         with replicas.beside(total):
@@ -45,7 +51,8 @@ class Accumulator:
             self._ids = add_variable([self._size], dtype="float64", name=f"{total.name}_ids")
             self._listed = add_variable([self._size], dtype="float32", name=f"{total.name}_listed")
             self._count = add_variable([], dtype="int64", name=f"{total.name}_count")
-        total.__class__, total.after_restore = _Total, self._after_restore
+        patches.give_class(total, _Total)
+        total.after_restore = self._after_restore
         self._after_restore()
 
     def _after_restore(self) -> None:
@@ -68,62 +75,55 @@ class Accumulator:
         """Adds one step's gradient."""
         total, ids, listed = map(replicas.view, (self._total, self._ids, self._listed))
         count = replicas.local(self._count)
-        if not isinstance(gradient, Rows):
-            listed.write(tf.zeros([self._size]))
-            ids.write(tf.range(self._size, dtype=tf.float64))
+        if gradient.ids is None:
+            _backends.write(listed, tf.zeros([self._size]))
+            _backends.write(ids, tf.range(self._size, dtype=tf.float64))
             count.assign(self._size)
-            listed.write(tf.ones([self._size]))
-            total.write(widen(gradient), "add")
+            _backends.write(listed, tf.ones([self._size]))
+            _backends.write(total, widen(gradient.values), "add")
             return
-        marks = listed.take(gradient.ids, padded=gradient.padded)
-        new = id_ops.is_first(gradient.ids) & tf.equal(marks.read(), 0) & (marks.region.keys() >= 0)
+        given = gradient.ids.values
+        marks = listed.at(dataclasses.replace(gradient.ids, axis=0))
+        new = (
+            id_ops.is_first(given) & tf.equal(_backends.read(marks), 0) & (marks.region.keys() >= 0)
+        )
         places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
         new &= places < self._size  # After an interrupt, a row may have been listed twice.
-        ids.take(tf.where(new, places, -1), padded=True).write(gradient.ids, settled=True)
+        _backends.write(ids.at(_some(tf.where(new, places, -1))), given, repeats_agree=True)
         count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))
-        marks = listed.take(tf.where(new, gradient.ids, -1), padded=True)
-        marks.write(tf.ones_like(places, tf.float32), settled=True)
-        gradient.within(total).write(widen(gradient.values), "add")
+        marks = listed.at(_some(tf.where(new, given, -1)))
+        _backends.write(marks, tf.ones_like(places, tf.float32), repeats_agree=True)
+        _backends.update([gradient.map(widen).to_update(Rule("Add", {}), total, [])])
 
     def fold(
-        self, like: Gradient, steps: int, visit: Callable[[Gradient], Any], *, clear: bool
+        self, like: Gradient, steps: int, visit: Callable[[Gradient], tf.Tensor], *, clear: bool
     ) -> tf.Tensor:
         """Calls `visit` on parts of the mean gradient that share no row, and sums what it returns.
 
-        `like` is this step's gradient. XLA needs a fixed size, so there a part is as large as
-        `steps` of those, and a loop takes care of any more.
+        `like` is this step's gradient, which tells the form and the usual number of rows.
         """
         total, count = replicas.view(self._total), replicas.read(self._count)
+        backend = backend_for(total)
 
-        def part(start: Any, size: Any, result: tf.Tensor) -> tf.Tensor:
+        def part(start: tf.Tensor | int, size: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
             places = start + tf.range(size, dtype=tf.int64)
-            ids = replicas.view(self._ids).take(places, padded=True).read()
+            ids = backend.read(replicas.view(self._ids).at(_some(places)))
             ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
-            rows = total.take(ids, self._axis, padded=True)
-            values = rows.read()
-            result += visit(Rows(values / steps, ids, self._axis, padded=True))
+            rows = total.at(_some(ids, self._axis))
+            values = backend.read(rows)
+            result += visit(Rows(values / steps, _some(ids, self._axis)))
             if clear:
-                write_all([rows], [tf.zeros_like(values)])
-                listed = replicas.view(self._listed).take(ids, padded=True)
-                listed.write(tf.zeros_like(ids, tf.float32), settled=True)
+                backend.write_together([rows], [tf.zeros_like(values)])
+                listed = replicas.view(self._listed).at(_some(ids))
+                backend.write(listed, tf.zeros_like(ids, tf.float32), repeats_agree=True)
             return result
 
-        result = tf.zeros((), tf.float64)
-        if not isinstance(like, Rows):
-            result += visit(total.read() / steps)
+        if like.ids is None:
+            result = tf.zeros((), tf.float64) + visit(Dense(backend.read(total) / steps))
             if clear:
                 self.clear()
             return result
-        if xla_names.in_xla():
-            size = tf.maximum(tf.size(like.ids, tf.int64) * steps, 1)
-            # The size is passed by closure, since a loop variable is no constant to XLA.
-            _, result = tf.while_loop(
-                lambda start, _: start < count,
-                lambda start, result: (start + size, part(start, size, result)),
-                (tf.zeros((), tf.int64), result),
-            )
-        else:
-            result = part(0, count, result)
+        result = backend.in_parts(count, tf.size(like.ids.values, tf.int64) * steps, part)
         if clear:
             replicas.local(self._count).assign(0)
         return result
@@ -132,3 +132,8 @@ class Accumulator:
         """Forgets everything that was added."""
         for variable in map(replicas.local, (self._total, self._listed, self._count)):
             variable.assign(tf.zeros(variable.shape, variable.dtype))
+
+
+def _some(ids: tf.Tensor, axis: int = 0) -> Ids:
+    """Ids among which -1 stands for nothing."""
+    return Ids(ids, axis, skips_bad_ids=True)

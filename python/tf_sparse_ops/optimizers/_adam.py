@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._backends.portable import twins
-from tf_sparse_ops._backends.updates import Gradient, Rows, Rule
-from tf_sparse_ops._tables.exact import ExactTable, table_of
+from tf_sparse_ops._backends.updates import Rule
+from tf_sparse_ops._gradients.forms import Gradient
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tables.exact import ExactTable
+from tf_sparse_ops._tables.table import table_of
 from tf_sparse_ops.optimizers._base import FusedOptimizer, register
 from tf_sparse_ops.optimizers._family import betas
-from tf_sparse_ops.optimizers._trained import Trained
+from tf_sparse_ops.optimizers._state import Trained
 
 _USE_LAZY = 'or use sparse_mode="lazy".'
 
 
-class _FusedAdam(FusedOptimizer):
-    _own_arguments: ClassVar[dict[str, Any]] = {"sparse_mode": "lazy"}
+def _exact_table(variable: AnyVariable) -> ExactTable | None:
+    table = table_of(variable)
+    return table if isinstance(table, ExactTable) else None
 
+
+class _FusedAdam(FusedOptimizer):
     def __init__(self, *args: Any, sparse_mode: str = "lazy", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sparse_mode = sparse_mode
@@ -49,9 +55,6 @@ class _FusedAdam(FusedOptimizer):
         powers = {f"{name}_power": shared[name] ** step for name in ("beta1", "beta2")}
         return Rule("AdamWithAmsgrad" if self.amsgrad else "Adam", {"lr": lr, **powers, **shared})
 
-    def _table(self, variable: Any) -> ExactTable | None:
-        return table_of(variable) if self.sparse_mode == "exact" else None
-
     def _settings(self) -> tuple[float, float, float]:
         settings = (self.beta_1, self.beta_2, self.epsilon)
         if any(tf.is_tensor(x) or callable(x) for x in settings):
@@ -60,21 +63,26 @@ class _FusedAdam(FusedOptimizer):
             )
         return settings
 
-    def _build(self, variables: list[Any]) -> None:
+    def _build(self, variables: list[AnyVariable]) -> None:
         self._check_mode()
-        tables = {table: v for v in variables if (table := self._table(v))}
+        tables = {
+            table: v
+            for v in variables
+            if self.sparse_mode == "exact" and (table := _exact_table(v))
+        }
         for table in tables:
             table.check_can_attach()
             self._settings()
         super()._build(variables)
         for table, variable in tables.items():
-            slots = self._find(variable).slots
+            trained = self._find(variable)
+            slots, trained.table = trained.slots, table
             table.attach(self, slots["momentum"], slots["velocity"], self._settings())
         self._built_mode = self.sparse_mode
 
     def _check(
-        self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
-    ) -> list[Any]:
+        self, trained: list[Trained], gradients: list[Gradient], variables: list[AnyVariable]
+    ) -> list[tf.Operation]:
         checks = super()._check(trained, gradients, variables)
         self._check_mode()
         if self.sparse_mode != self._built_mode:
@@ -83,17 +91,17 @@ class _FusedAdam(FusedOptimizer):
             )
         if self.sparse_mode != "exact":
             return checks
-        tables = [table for table in map(table_of, variables) if table is not None]
+        tables = [table for table in map(_exact_table, variables) if table is not None]
         if len(set(tables)) < len(tables):
             raise ValueError("In exact mode a table takes one gradient in a step, but got two.")
         for variable, gradient in zip(variables, gradients, strict=True):
-            table, name = table_of(variable), getattr(variable, "_path", variable.name)
-            if table is None and isinstance(gradient, Rows):
+            table, name = _exact_table(variable), label(variable)
+            if table is None and gradient.ids is not None:
                 raise ValueError(
                     f"{name} has a sparse gradient, but whatever reads it cannot bring its rows up "
                     f"to date. Look them up with tf_sparse_ops.layers.Embedding, {_USE_LAZY}"
                 )
-            if table is not None and not isinstance(gradient, Rows):
+            if table is not None and gradient.ids is None:
                 raise ValueError(
                     f"{name} has a dense gradient, so something other than its layer reads the "
                     "whole table, such as a tied output head or a regularizer. Every row is "
@@ -104,42 +112,35 @@ class _FusedAdam(FusedOptimizer):
                 checks += table.check_owner(self, self._settings())
         return checks
 
-    def _before_update(self, trained: Trained, gradient: Gradient, changed: Rows | None) -> None:
-        table = self._table(trained.variable)
-        if table is None:
-            super()._before_update(trained, gradient, changed)
-        else:
-            table.begin_step(gradient)
-
-    def _end_update(self, trained: Trained, rule: Rule, decay: tf.Tensor) -> None:
-        table = self._table(trained.variable)
-        if table is not None:
-            lr, *powers = (rule.arguments[name] for name in ("lr", "beta1_power", "beta2_power"))
-            table.end_step(twins.adam_step_size(lr, *powers), 1 - lr * decay)
-
-    def finalize_variable_values(self, var_list: Any = None) -> None:
-        """Ends training, as `fit` does: brings every exact table up to date, and applies averages.
-
-        Training may go on afterwards.
-        """
-        for table in map(self._table, self._targets()):
-            if table is not None:
-                table.catch_up()
-        super().finalize_variable_values(var_list)
-
 
 @register
 class Adam(_FusedAdam, keras.optimizers.Adam):
     """`keras.optimizers.Adam`, fused, at the cost of the rows in a sparse gradient.
 
-    It takes Keras's arguments, and one more.
+    >>> table = tf.Variable(tf.ones([3, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([2]))
+    >>> tso.optimizers.Adam(0.5).apply([gradient], [table])
+    >>> table.numpy().round(3).ravel().tolist()
+    [1.0, 1.0, 0.5]
 
     Args:
         sparse_mode: With "lazy", only the rows in a sparse gradient change. With "exact", a table
             of `tf_sparse_ops.layers.Embedding` trains as under dense Adam.
+        **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
 
 @register
 class AdamW(_FusedAdam, keras.optimizers.AdamW):
-    """`keras.optimizers.AdamW`, with the `sparse_mode` of `Adam`. Lazy rows decay on use."""
+    """`keras.optimizers.AdamW`, with the `sparse_mode` of `Adam`. Lazy rows decay on use.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.AdamW(0.5, weight_decay=0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.   0.25]
+
+    Args:
+        sparse_mode: "lazy" or "exact", as for `Adam`.
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._backends.updates import Gradient, Rows, Rule
-from tf_sparse_ops._backends.views import arithmetic_type, float64, real_shape
+from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, real_shape
+from tf_sparse_ops._backends.updates import Rule
+from tf_sparse_ops._gradients.forms import Gradient
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.optimizers._base import FusedOptimizer, register
-from tf_sparse_ops.optimizers._trained import Trained
+from tf_sparse_ops.optimizers._state import Trained
 
 
-def betas(optimizer: Any) -> dict[str, tf.Tensor]:
+def betas(optimizer: Optimizer) -> dict[str, tf.Tensor]:
     """The hyperparameters that Adam and its relatives share."""
     values = {"beta1": optimizer.beta_1, "beta2": optimizer.beta_2, "epsilon": optimizer.epsilon}
     return {name: float64(value) for name, value in values.items()}
@@ -23,7 +24,17 @@ def betas(optimizer: Any) -> dict[str, tf.Tensor]:
 
 @register
 class SGD(FusedOptimizer, keras.optimizers.SGD):
-    """`keras.optimizers.SGD`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.SGD`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.SGD(0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.  0.5]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return ["momentum"] if self.momentum else []
@@ -39,7 +50,17 @@ class SGD(FusedOptimizer, keras.optimizers.SGD):
 
 @register
 class Adamax(FusedOptimizer, keras.optimizers.Adamax):
-    """`keras.optimizers.Adamax`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.Adamax`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.Adamax(0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.  0.5]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return ["momentum", "norm"]
@@ -51,12 +72,22 @@ class Adamax(FusedOptimizer, keras.optimizers.Adamax):
 
 @register
 class Nadam(FusedOptimizer, keras.optimizers.Nadam):
-    """`keras.optimizers.Nadam`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.Nadam`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.Nadam(0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.   0.47]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return ["momentum", "velocity"]
 
-    def _build_slots(self, variables: list[Any]) -> None:
+    def _build_slots(self, variables: list[AnyVariable]) -> None:
         # Keras would keep the product in the first variable's dtype, which may have 16 bits.
         keras.optimizers.Optimizer.build(self, variables)
         self.add_optimizer_variables(variables, self._slot_names())
@@ -77,7 +108,17 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
 
 @register
 class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
-    """`keras.optimizers.Adagrad`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.Adagrad`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.Adagrad(0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.   0.52]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return ["accumulator"]
@@ -92,24 +133,32 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
     """Adagrad with one accumulator per row, which sums the mean of the row's squared gradient.
 
     A row is one position along the first axis, and moves by
-    `learning_rate * gradient / (sqrt(accumulator) + epsilon)`, as in FBGEMM. The arguments are
-    those of `keras.optimizers.Adagrad`.
+    `learning_rate * gradient / (sqrt(accumulator) + epsilon)`, as in FBGEMM.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.RowwiseAdagrad(0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.   0.52]
+
+    Args:
+        **kwargs: The arguments of Keras's `Adagrad`, which may also come by position.
     """
 
     def _slot_names(self) -> Sequence[str]:
         return ["accumulator"]
 
-    def _slot_shape(self, variable: Any, name: str) -> Sequence[int]:
+    def _slot_shape(self, variable: AnyVariable, name: str) -> Sequence[int]:
         return tuple(variable.shape)[:1] if name == "accumulator" else real_shape(variable)
 
     def _check(
-        self, trained: list[Trained], gradients: list[Gradient], variables: list[Any]
-    ) -> list[Any]:
+        self, trained: list[Trained], gradients: list[Gradient], variables: list[AnyVariable]
+    ) -> list[tf.Operation]:
         for gradient, variable in zip(gradients, variables, strict=True):
-            if isinstance(gradient, Rows) and gradient.axis != 0:
+            if gradient.ids is not None and gradient.ids.axis != 0:
                 raise ValueError(
                     f"RowwiseAdagrad has state by row, so it takes ids only along axis 0, but "
-                    f"{variable.name} has them along axis {gradient.axis}."
+                    f"{variable.name} has them along axis {gradient.ids.axis}."
                 )
         return super()._check(trained, gradients, variables)
 
@@ -119,7 +168,17 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
 
 @register
 class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
-    """`keras.optimizers.Adadelta`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.Adadelta`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.Adadelta(100.0).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.   0.86]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return ["accumulated_grad", "accumulated_delta_var"]
@@ -132,7 +191,17 @@ class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
 
 @register
 class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
-    """`keras.optimizers.RMSprop`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.RMSprop`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.RMSprop(0.1).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.   0.68]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return (
@@ -149,7 +218,17 @@ class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
 
 @register
 class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
-    """`keras.optimizers.Ftrl`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.Ftrl`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.Ftrl(0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.   0.22]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return ["accumulator", "linear"]
@@ -167,7 +246,17 @@ class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
 
 @register
 class Lion(FusedOptimizer, keras.optimizers.Lion):
-    """`keras.optimizers.Lion`, fused, and lazy on sparse gradients."""
+    """`keras.optimizers.Lion`, fused, and lazy on sparse gradients.
+
+    >>> table = tf.Variable(tf.ones([2, 1]))
+    >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([1]))
+    >>> tso.optimizers.Lion(0.5).apply([gradient], [table])
+    >>> print(table.numpy().round(2).ravel())
+    [1.  0.5]
+
+    Args:
+        **kwargs: The arguments of the Keras class, which may also come by position.
+    """
 
     def _slot_names(self) -> Sequence[str]:
         return ["momentum"]

@@ -16,8 +16,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables import pending, replicas
-from tf_sparse_ops.optimizers._preparation import label
 
 _SAMPLE = 4096  # How many values of a weight its checksum covers.
 
@@ -31,7 +32,7 @@ class Weight:
     checksum: int | None = None
 
     @staticmethod
-    def of(variable: Any, *, with_values: bool) -> Weight:
+    def of(variable: AnyVariable, *, with_values: bool) -> Weight:
         """Describes a live variable."""
         return Weight(
             label(variable), tuple(variable.shape), _checksum(variable) if with_values else None
@@ -58,7 +59,7 @@ def _split(name: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (name, 0)
 
 
-def _checksum(variable: Any) -> int:
+def _checksum(variable: AnyVariable) -> int:
     pending.before_read(variable)
     values = tf.reshape(replicas.read(variable), [-1])
     return zlib.crc32(values[:: len(values) // _SAMPLE + 1].numpy().tobytes())

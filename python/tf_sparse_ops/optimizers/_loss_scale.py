@@ -9,9 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends.views import to_reals
+from tf_sparse_ops._backends.dtypes import to_reals
 from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
+from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops.optimizers._base import register
+from tf_sparse_ops.optimizers._checkpoints import KeepsState
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 
@@ -21,6 +24,14 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
     The stock class works around our optimizers too, but builds a table-sized mask on each step, and
     looks only at the first replica's gradients.
+
+    >>> optimizer = tso.optimizers.LossScaleOptimizer(tso.optimizers.SGD(), initial_scale=8.0)
+    >>> float(optimizer.scale_loss(tf.constant(0.5)))
+    4.0
+
+    Args:
+        inner_optimizer: The optimizer that gets the unscaled gradients.
+        **kwargs: The other arguments of the Keras class, which may also come by position.
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -30,26 +41,26 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             )
         super().__setattr__(name, value)
 
-    def _var_key(self, variable: Any) -> str:
+    def _var_key(self, variable: AnyVariable) -> str:
         return tf_names.unique_id(variable)
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[AnyVariable]) -> None:
         """Creates the scale, and builds the inner optimizer."""
         if self.built:
             return
         with tf_names.creation_scope(), self._without_state():
             super().build(var_list)
-            self._load_scale(vars(self).pop("_waiting_scale", ()))
+            self._load_scale(self.__dict__.pop("_waiting_scale", ()))
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Multiplies by the scale, which before `build` may be one that was loaded."""
         waiting = vars(self).get("_waiting_scale")
         return loss * float(waiting[1]) if waiting else super().scale_loss(loss)
 
-    def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
+    def check_finite(self, grads: Sequence[TapeGradient | None]) -> tf.Tensor:
         """Whether every gradient of every replica is finite."""
 
-        def values(grad: Any) -> Any:
+        def values(grad: TapeGradient | None) -> tf.Tensor | None:
             if isinstance(grad, tf.IndexedSlices):
                 return values(grad.values)
             return None if grad is None else to_reals(tf.convert_to_tensor(grad))
@@ -60,11 +71,9 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             return finite
         return context.all_reduce(tf.distribute.ReduceOp.SUM, tf.cast(~finite, tf.float32)) < 1
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         """Reads the scale from a Keras file. The inner optimizer loads its own state."""
-        if not hasattr(
-            self.inner_optimizer, "_targets"
-        ):  # A stock one has only this copy to go by.
+        if not isinstance(self.inner_optimizer, KeepsState):  # A stock one has only this copy.
             super().load_own_variables(store)
             return
         own = [np.asarray(store[str(i)]) for i in range(min(len(store.keys()), 4))]
@@ -75,8 +84,8 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         if self.built:
             self._load_scale(scale)
         else:
-            vars(self)["_waiting_scale"] = scale
+            self.__dict__["_waiting_scale"] = scale
 
-    def _load_scale(self, values: Sequence[Any]) -> None:
+    def _load_scale(self, values: Sequence[np.ndarray]) -> None:
         for variable, value in zip((self.step_counter, self.dynamic_scale), values, strict=False):
             variable.assign(value)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from tf_sparse_ops._private import tf_names
-from tf_sparse_ops._variables.slice_variable import SliceVariable
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops.optimizers import _identity
 from tf_sparse_ops.optimizers._identity import Weight
 
@@ -21,11 +22,6 @@ FORMAT = 2
 Part = tuple[int, str]  # The position of a weight, and the digest of a region or "" for all of it.
 # The part that a variable is for, its role, and how many such came before. A counter has no part.
 Key = tuple[Part | None, str, int]
-
-
-def origin_of(variable: Any) -> Any:
-    """The whole weight that `variable` is, or is a slice of."""
-    return variable._origin if isinstance(variable, SliceVariable) else variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +33,16 @@ class Manifest:
     keys: list[Key]
 
     @staticmethod
-    def of(variables: Sequence[Any], trained: Sequence[Any], *, with_values: bool) -> Manifest:
+    def of(
+        variables: Sequence[AnyVariable], trained: Sequence[AnyVariable], *, with_values: bool
+    ) -> Manifest:
         """Describes the `variables` of an optimizer that keeps state for `trained`."""
         positions: dict[str, int] = {}
-        weights, parts = [], []
+        weights: list[Weight] = []
+        parts: list[Part] = []
         by_prefix = collections.defaultdict(list)
         for target in trained:
-            origin = origin_of(target)
+            origin = weight_of(target)
             position = positions.setdefault(tf_names.unique_id(origin), len(weights))
             if position == len(weights):
                 weights.append(Weight.of(origin, with_values=with_values))
@@ -77,14 +76,14 @@ class Manifest:
         keys = [(part and moved(part), role, count) for part, role, count in self.keys]
         return Manifest(self.weights, list(map(moved, self.parts)), keys)
 
-    def to_array(self) -> np.ndarray[Any, Any]:
+    def to_array(self) -> np.ndarray:
         """As JSON, in bytes that a Keras file can hold."""
         weights = list(map(dataclasses.astuple, self.weights))
         fields = {"format": FORMAT, "weights": weights, "parts": self.parts, "keys": self.keys}
         return np.frombuffer(json.dumps(fields).encode(), np.uint8)
 
     @staticmethod
-    def from_array(array: np.ndarray[Any, Any]) -> Manifest:
+    def from_array(array: np.ndarray) -> Manifest:
         """Undoes `to_array`."""
         fields = json.loads(array.tobytes())
         if fields["format"] > FORMAT:
@@ -99,6 +98,6 @@ class Manifest:
         )
 
 
-def slot_prefix(variable: Any) -> str:
+def slot_prefix(variable: AnyVariable) -> str:
     """What the names of the slots of `variable` start with."""
     return re.sub("[/:]", "_", getattr(variable, "path", None) or variable.name)

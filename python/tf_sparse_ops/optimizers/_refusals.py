@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._backends.updates import Gradient, Rows
+from tf_sparse_ops._gradients.forms import Gradient
 from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables import replicas
-from tf_sparse_ops.optimizers._preparation import label, moving_of
-from tf_sparse_ops.optimizers._trained import Trained
+from tf_sparse_ops._variables.core import moving_of
+from tf_sparse_ops.optimizers._state import Trained
 
 # The methods of Keras's step, none of which ours calls.
 _STEP_METHODS = frozenset(
@@ -52,7 +53,9 @@ def check_overrides(optimizer: keras.optimizers.Optimizer) -> None:
             )
 
 
-def check_placement(optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]) -> None:
+def check_placement(
+    optimizer: keras.optimizers.Optimizer, variables: Sequence[AnyVariable]
+) -> None:
     """Raises unless a step here would update each copy of each variable once."""
     running = tf.distribute.get_strategy()
     if tf.distribute.has_strategy() and tf.distribute.in_cross_replica_context():
@@ -95,7 +98,7 @@ def check_slots(trained: Sequence[Trained], needed: Sequence[str]) -> None:
 
 
 def check_gradients(
-    trained: Sequence[Trained], gradients: Sequence[Gradient], variables: Sequence[Any]
+    trained: Sequence[Trained], gradients: Sequence[Gradient], variables: Sequence[AnyVariable]
 ) -> None:
     """Raises for sparse gradients that the state has no place for."""
     uses = collections.Counter(trained)
@@ -111,7 +114,7 @@ def check_gradients(
                 "it. Add the two gradients."
             )
         keeps_rows = one.average is not None or one.accumulator is not None
-        if keeps_rows and isinstance(gradient, Rows) and gradient.axis != one.axis:
+        if keeps_rows and gradient.ids is not None and gradient.ids.axis != one.axis:
             raise ValueError(
                 f"With use_ema or gradient accumulation, {variable.name} takes ids only along "
                 f"axis {one.axis}, which the optimizer was built for."

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
 
 from tf_sparse_ops._private import keras_names
-from tf_sparse_ops._variables.slice_variable import SliceVariable
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
+from tf_sparse_ops._private.keras_names import Store
+from tf_sparse_ops._variables.core import SliceCore
 from tf_sparse_ops.optimizers._manifest import Manifest
 
 _REGIONS = "regions"
@@ -34,13 +35,13 @@ class _MisfitError(ValueError):
 class _Saved:
     """An optimizer's entry in a file. Format 1 and stock Keras write no manifest."""
 
-    values: list[Any]
-    digests: Any
+    values: list[np.ndarray]
+    digests: np.ndarray
     manifest: Manifest | None
     weights_are_loaded: bool
 
     @staticmethod
-    def read(store: Any) -> _Saved:
+    def read(store: Store) -> _Saved:
         keys, path, manifest = list(store.keys()), keras_names.entry_path(store), None
         values = [np.asarray(store[str(i)]) for i in range(len(keys) - (_REGIONS in keys))]
         digests = np.asarray(store[_REGIONS] if _REGIONS in keys else [], np.uint64)
@@ -51,7 +52,7 @@ class _Saved:
         # Keras loads a model's attributes in alphabetical order: `layers`, and then `optimizer`.
         return _Saved(values, digests, manifest, "optimizer" in (path or "").split("/"))
 
-    def write(self, store: Any) -> None:
+    def write(self, store: Store) -> None:
         for i, value in enumerate(self.values):
             store[str(i)] = value
         if len(self.digests):
@@ -69,8 +70,8 @@ class _Saved:
         return shapes in ([()], [(), ()]) and not self.values[0] and not len(self.digests)
 
 
-def _digests(variables: Sequence[Any]) -> Any:
-    digests = [int(v._digest, 16) for v in variables if isinstance(v, SliceVariable)]
+def _digests(variables: Sequence[AnyVariable]) -> np.ndarray:
+    digests = [int(v._digest, 16) for v in variables if isinstance(v, SliceCore)]
     return np.array(digests, np.uint64)
 
 
@@ -86,9 +87,9 @@ class SavedState:
         self._waiting: _Saved | None = None
         # The counters and learning rates are loaded at once, so that later changes to them stay.
         # For each, this has the variable, its value before, and its place in the file.
-        self._early: list[tuple[keras.Variable, Any, int]] = []
+        self._early: list[tuple[keras.Variable, np.ndarray, int]] = []
 
-    def save(self, optimizer: Any, trained: Sequence[Any], store: Any) -> None:
+    def save(self, optimizer: Optimizer, trained: Sequence[AnyVariable], store: Store) -> None:
         """Writes the state of `optimizer`, which was built for `trained`."""
         if self._waiting is not None:
             values = list(self._waiting.values)
@@ -100,12 +101,18 @@ class SavedState:
         manifest = Manifest.of(variables, trained, with_values=True)
         _Saved([v.numpy() for v in variables], _digests(trained), manifest, True).write(store)
 
-    def load(self, optimizer: Any, trained: Sequence[Any], store: Any) -> None:
-        """Undoes `save`."""
+    def load(
+        self,
+        optimizer: Optimizer,
+        trained: Sequence[AnyVariable],
+        store: Store,
+        complete: Callable[[], None],
+    ) -> None:
+        """Undoes `save`. Calls `complete` if the file lacks variables that only ours have."""
         saved, variables = _Saved.read(store), optimizer.variables
         self._waiting, self._early = None, []
         if optimizer.built:
-            self._load(optimizer, trained, saved)
+            self._load(optimizer, trained, saved, complete)
             return
         if not saved.is_untrained:
             self._waiting = dataclasses.replace(saved, weights_are_loaded=True)
@@ -114,13 +121,21 @@ class SavedState:
         for variable, _, place in self._early:
             variable.assign(saved.values[place])
 
-    def finish(self, optimizer: Any, trained: Sequence[Any]) -> None:
+    def finish(
+        self, optimizer: Optimizer, trained: Sequence[AnyVariable], complete: Callable[[], None]
+    ) -> None:
         """Loads what has waited for `optimizer` to be built."""
         if self._waiting is not None:
-            self._load(optimizer, trained, self._waiting)
+            self._load(optimizer, trained, self._waiting, complete)
         self._waiting, self._early = None, []
 
-    def _load(self, optimizer: Any, trained: Sequence[Any], saved: _Saved) -> None:
+    def _load(
+        self,
+        optimizer: Optimizer,
+        trained: Sequence[AnyVariable],
+        saved: _Saved,
+        complete: Callable[[], None],
+    ) -> None:
         variables, early = optimizer.variables, self._early
         self._waiting, self._early = None, []
         try:
@@ -143,13 +158,7 @@ class SavedState:
             if id(variables[i]) not in loaded:
                 variables[i].assign(saved.values[place])
         if len(places) < len(variables):
-            list_accumulated_rows(optimizer)
-
-
-def list_accumulated_rows(optimizer: Any) -> None:
-    """Completes state that came from a stock optimizer."""
-    if hasattr(optimizer, "_list_accumulated_rows"):
-        optimizer._list_accumulated_rows()
+            complete()
 
 
 def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[int, int]:
@@ -162,7 +171,7 @@ def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[in
     return {i: places[key] for i, key in enumerate(keys) if key in places}
 
 
-def _places(optimizer: Any, trained: Sequence[Any], saved: _Saved) -> dict[int, int]:
+def _places(optimizer: Optimizer, trained: Sequence[AnyVariable], saved: _Saved) -> dict[int, int]:
     """Where the file has each variable of a built optimizer."""
     variables, has_slices = optimizer.variables, bool(len(saved.digests))
     needed = {i: v for i, v in enumerate(variables) if not v.name.endswith(_LISTS)}

@@ -7,36 +7,46 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops, shape_checks
-from tf_sparse_ops._backends.updates import Rows
 from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._gradients import recording
+from tf_sparse_ops._gradients import cutting, terms
+from tf_sparse_ops._gradients.forms import Rows
 from tf_sparse_ops._private import keras_names, tf_names
-from tf_sparse_ops._variables.distributed import ShardedSlice
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.selections import Selection
+from tf_sparse_ops._variables.sharded import ShardedSlice
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import _identity, _refusals
 from tf_sparse_ops.optimizers._base import inherit_exclusions, register
-from tf_sparse_ops.optimizers._checkpoints import ChecksRestores
+from tf_sparse_ops.optimizers._checkpoints import KeepsState
 from tf_sparse_ops.optimizers._identity import Weight
-from tf_sparse_ops.optimizers._preparation import label, moving_of, target_of
-from tf_sparse_ops.optimizers._saving import SavedState, list_accumulated_rows
+from tf_sparse_ops.optimizers._preparation import target_of
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 
 @dataclasses.dataclass
-class _Book:
-    """Holds what neither Keras nor TensorFlow should track a second time."""
+class _Plan:
+    """What is trained. Neither Keras nor TensorFlow tracks what is in here.
 
-    slices: list[Any]  # Until `build`, those from a config are dicts.
-    saved_weights: list[Weight] = dataclasses.field(default_factory=list)  # Those of a config.
-    weights: list[Any] = dataclasses.field(default_factory=list)
-    trained: list[Any] = dataclasses.field(default_factory=list)  # What `inner` was built for.
+    Attributes:
+        slices: Until `build`, those that came from a config are still dicts.
+        saved_weights: The weights that such a config lists.
+        weights: What `build` was given.
+        trained: What the inner optimizer was built for.
+        by_weight: The slices of each weight, by its key.
+    """
+
+    slices: list[Any]
+    saved_weights: list[Weight] = dataclasses.field(default_factory=list)
+    weights: list[AnyVariable] = dataclasses.field(default_factory=list)
+    trained: list[AnyVariable] = dataclasses.field(default_factory=list)
     by_weight: dict[str, list[SliceVariable]] = dataclasses.field(default_factory=dict)
-    saved: SavedState = dataclasses.field(default_factory=SavedState)
 
 
 def _overlap(group: list[SliceVariable]) -> tuple[int, int] | None:
@@ -49,7 +59,9 @@ def _overlap(group: list[SliceVariable]) -> tuple[int, int] | None:
     return RegionIndex([part._region for part in group]).first_overlap()
 
 
-def _revive(configs: list[Any], saved: list[Weight], weights: list[Any]) -> list[SliceVariable]:
+def _revive(
+    configs: list[Any], saved: list[Weight], weights: list[AnyVariable]
+) -> list[SliceVariable]:
     """Makes the slices that `configs` describe. `saved` lists the weights trained then."""
     live = [Weight.of(weight, with_values=False) for weight in weights]
     now_at = {then: now for now, then in _identity.pair(saved, live).items()}
@@ -80,22 +92,24 @@ def _revive(configs: list[Any], saved: list[Weight], weights: list[Any]) -> list
 
 
 @register
-class SliceOptimizer(Wrapper, ChecksRestores):
+class SliceOptimizer(Wrapper, KeepsState):
     """Trains only `slices` of the weights that they view, and every other trainable weight whole.
 
     The model stays stock, so it can be loaded and served without this package.
 
     >>> model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, use_bias=False)])
-    >>> row = SliceVariable(model.layers[0].kernel, 0)
-    >>> model.compile(SliceOptimizer(keras.optimizers.Adam(), [row]), loss="mse")
+    >>> row = tso.SliceVariable(model.layers[0].kernel, 0)
+    >>> model.compile(tso.optimizers.SliceOptimizer(keras.optimizers.Adam(), [row]), loss="mse")
 
     Args:
-        inner: Any Keras optimizer. Its options, clipping included, see the slices as variables.
+        inner: Optimizer | str Keras optimizer. Its options, clipping included, see the slices as variables.
         slices: `SliceVariable`s of trainable weights. They must not overlap.
         name: The optimizer's name.
     """
 
-    def __init__(self, inner: Any, slices: Sequence[Any], name: str | None = None) -> None:
+    def __init__(
+        self, inner: Optimizer | str, slices: Sequence[Any], name: str | None = None
+    ) -> None:
         inner = keras.optimizers.get(inner)
         if isinstance(inner, keras.optimizers.LossScaleOptimizer):
             raise ValueError("Put the LossScaleOptimizer around the SliceOptimizer, not inside it.")
@@ -107,70 +121,72 @@ class SliceOptimizer(Wrapper, ChecksRestores):
                 raise TypeError(f"slices[{i}] must be a SliceVariable, but is {part!r}.")
         super().__init__(learning_rate=0.0, name=name)
         self.inner_optimizer = inner
-        self._book = _Book(slices)
+        self._plan = _Plan(slices)
         if not any(isinstance(part, dict) for part in slices):
             self._group()
 
     def _group(self) -> None:
         groups: dict[str, list[SliceVariable]] = {}
-        for part in self._book.slices:
-            groups.setdefault(tf_names.unique_id(part._origin), []).append(part)
+        for part in self._plan.slices:
+            groups.setdefault(tf_names.unique_id(weight_of(part)), []).append(part)
         for group in groups.values():
             if shared := _overlap(group):
                 raise ValueError(
                     f"{group[shared[0]]!r} and {group[shared[1]]!r} overlap, or may as they move, "
                     "so some elements would be updated twice. Use slices that share no element."
                 )
-        self._book.by_weight = groups
+        self._plan.by_weight = groups
 
-    def _var_key(self, variable: Any) -> str:
+    def _var_key(self, variable: AnyVariable) -> str:
         return tf_names.unique_id(variable)
 
-    def _parts(self, weight: Any) -> list[Any]:
-        return self._book.by_weight.get(self._var_key(weight), [weight])
+    def _parts(self, weight: AnyVariable) -> list[Any]:
+        return self._plan.by_weight.get(self._var_key(weight), [weight])
 
-    def build(self, variables: Sequence[Any]) -> None:
+    def build(self, variables: Sequence[AnyVariable]) -> None:
         """Builds `inner` for the slices, and for the `variables` that have none."""
         if self.built:
             return
-        book, weights = self._book, list(variables)
-        if any(isinstance(part, dict) for part in book.slices):
-            book.slices = _revive(book.slices, book.saved_weights, weights)
+        plan, weights = self._plan, list(variables)
+        if any(isinstance(part, dict) for part in plan.slices):
+            plan.slices = _revive(plan.slices, plan.saved_weights, weights)
             self._group()
         known = set(map(self._var_key, weights))
-        for key, (part, *_) in book.by_weight.items():
+        for key, (part, *_) in plan.by_weight.items():
             if key not in known:
                 raise ValueError(
-                    f"{part.name} is a slice of {label(part._origin)}, which the model does not "
+                    f"{part.name} is a slice of {label(weight_of(part))}, which the model does not "
                     "train. Make that weight's layer trainable; only the slice will change."
                 )
-        book.weights = weights
-        book.trained = [part for weight in weights for part in self._parts(weight)]
-        inherit_exclusions(self.inner_optimizer, [v for v in book.trained if not moving_of(v)])
-        fewer_than_restored = self._check_awaited_restore(weights)
-        with tf_names.creation_scope(), self._without_state():
-            self.inner_optimizer.build(book.trained)
+        plan.weights = weights
+        plan.trained = [part for weight in weights for part in self._parts(weight)]
+        inherit_exclusions(self.inner_optimizer, [v for v in plan.trained if not moving_of(v)])
+        targets = list(map(target_of, plan.trained))
+        with self._making_state(weights, targets), tf_names.creation_scope(), self._without_state():
+            self.inner_optimizer.build(plan.trained)
             super().build(weights)
             keras_names.show_averages(self, self.inner_optimizer)
-            book.saved.finish(self, self._targets())
-        if fewer_than_restored:
-            self._check_fewer_weights()
+        self._load_waiting_state()
 
-    def _targets(self) -> list[Any]:
-        return list(map(target_of, self._book.trained))
-
-    def _list_accumulated_rows(self) -> None:
-        list_accumulated_rows(self.inner_optimizer)
+    def _complete_stock_state(self) -> None:
+        if isinstance(self.inner_optimizer, KeepsState):
+            self.inner_optimizer._complete_stock_state()
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self,
+        grads: Sequence[TapeGradient | None],
+        trainable_variables: Sequence[AnyVariable] | None = None,
+    ) -> None:
         """Takes gradients for whole weights, and passes on the parts that are trained."""
-        weights = self._book.weights if trainable_variables is None else list(trainable_variables)
+        weights = self._plan.weights if trainable_variables is None else list(trainable_variables)
         if len(grads) != len(weights):
             raise ValueError(f"Got {len(grads)} gradients for {len(weights)} variables.")
         _refusals.check_overrides(self)
         self.build(weights)
-        parts, variables, checks = [], [], []
+        parts: list[TapeGradient | None] = []
+        variables: list[AnyVariable] = []
+        checks: list[tf.Tensor] = []
         for given, weight in zip(grads, weights, strict=True):
             own = self._parts(weight)
             variables += own
@@ -178,7 +194,7 @@ class SliceOptimizer(Wrapper, ChecksRestores):
                 parts += [given] * len(own)
                 continue
             grad = _checked(given, weight, own[0].device, checks)
-            parts += [recording.cut(grad, part._elements().region) for part in own]
+            parts += [cutting.cut(grad, part._elements().region) for part in own]
         with tf.control_dependencies([tf.group(checks)]):
             self.inner_optimizer.apply(parts, variables)
 
@@ -212,9 +228,9 @@ class SliceOptimizer(Wrapper, ChecksRestores):
 
     def finalize_variable_values(self, var_list: Any = None) -> None:
         """Ends training, as `fit` does."""
-        self.inner_optimizer.finalize_variable_values(self._book.trained)
+        self.inner_optimizer.finalize_variable_values(self._plan.trained)
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`."""
         self.inner_optimizer.set_weights(weights)
 
@@ -223,20 +239,12 @@ class SliceOptimizer(Wrapper, ChecksRestores):
         # where its regions are checked before any of it is loaded.
         return [name for name in super().__dir__() if name != "inner_optimizer"]
 
-    def save_own_variables(self, store: Any) -> None:
-        """Writes the inner optimizer's state to a Keras file."""
-        self._book.saved.save(self, self._targets(), store)
-
-    def load_own_variables(self, store: Any) -> None:
-        """Reads the inner optimizer's state from a Keras file, or raises if it does not fit."""
-        self._book.saved.load(self, self._targets(), store)
-
     def get_config(self) -> dict[str, Any]:
         """The inner optimizer, the weights, and each slice's region and place among them."""
-        positions = {self._var_key(weight): i for i, weight in enumerate(self._book.weights)}
+        positions = {self._var_key(weight): i for i, weight in enumerate(self._plan.weights)}
 
-        known = [Weight.of(weight, with_values=False) for weight in self._book.weights]
-        known = known or self._book.saved_weights
+        known = [Weight.of(weight, with_values=False) for weight in self._plan.weights]
+        known = known or self._plan.saved_weights
 
         def describe(part: Any) -> dict[str, Any]:
             if isinstance(part, dict):
@@ -248,15 +256,15 @@ class SliceOptimizer(Wrapper, ChecksRestores):
                 )
             return {
                 "name": part._name,
-                "path": label(part._origin),
-                "position": positions.get(self._var_key(part._origin)),
+                "path": label(weight_of(part)),
+                "position": positions.get(self._var_key(weight_of(part))),
                 "region": part._region.to_config(),
             }
 
         return {
             "name": self.name,
             "inner": keras.optimizers.serialize(self.inner_optimizer),
-            "slices": [describe(part) for part in self._book.slices],
+            "slices": [describe(part) for part in self._plan.slices],
             "weights": list(map(dataclasses.astuple, known)),
         }
 
@@ -265,18 +273,20 @@ class SliceOptimizer(Wrapper, ChecksRestores):
         """Undoes `get_config`. The slices are made when the optimizer is built."""
         inner = keras.optimizers.deserialize(config["inner"], custom_objects)
         optimizer = cls(inner, config["slices"], config["name"])
-        optimizer._book.saved_weights = list(map(Weight.from_json, config.get("weights", [])))
+        optimizer._plan.saved_weights = list(map(Weight.from_json, config.get("weights", [])))
         return optimizer
 
 
-def _checked(grad: Any, weight: Any, device: str, checks: list[tf.Tensor]) -> Any:
+def _checked(
+    grad: TapeGradient, weight: AnyVariable, device: str, checks: list[tf.Tensor]
+) -> TapeGradient:
     """`grad`, for a whole weight. Adds to `checks` the ops that raise if it does not fit."""
     shape = tuple(weight.shape)
     if isinstance(grad, tf.IndexedSlices):
-        if recording.is_dense(grad):
+        if terms.is_dense(grad):
             return grad
         rows = Rows.of(grad, shape)
-        checks += [rows.values, id_ops.checked(rows.ids, shape[0], device)]
+        checks += [rows.values, id_ops.checked(rows.ids.values, shape[0], device)]
         return grad
     grad = tf.convert_to_tensor(grad, dtype_hint=tf.as_dtype(weight.dtype))
     if not grad.shape.is_compatible_with(shape):

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from tf_sparse_ops._private import keras_names
+from tf_sparse_ops._private import versions
 
 
 @functools.cache
@@ -35,7 +35,7 @@ class Wrapper(keras.optimizers.Optimizer):
         inner = vars(self).get("inner_optimizer")
         if isinstance(inner, Wrapper):
             return inner._holder_of(name)
-        return inner if inner is not None and name in _options(type(inner)) else None
+        return inner if inner is not None and name in _options(inner.__class__) else None
 
     def __getattr__(self, name: str) -> Any:
         if (holder := self._holder_of(name)) is None:
@@ -48,8 +48,8 @@ class Wrapper(keras.optimizers.Optimizer):
             super().__setattr__(name, value)
             if name == "inner_optimizer":  # Keras's constructor has set defaults, which would hide.
                 for option in _options(keras.optimizers.Optimizer):
-                    vars(self).pop(option, None)
-        elif keras_names.is_multi_optimizer(holder) and name != "loss_scale_factor":
+                    self.__dict__.pop(option, None)
+        elif versions.is_multi_optimizer(holder) and name != "loss_scale_factor":
             raise AttributeError(
                 f"A MultiOptimizer would ignore {name}. Set it on each of its optimizers."
             )
@@ -59,7 +59,7 @@ class Wrapper(keras.optimizers.Optimizer):
     @contextlib.contextmanager
     def _without_state(self) -> Iterator[None]:
         """A scope in which Keras's `build` makes no averages or sums for the wrapper itself."""
-        vars(self).update(use_ema=False, gradient_accumulation_steps=None)
+        self.__dict__.update(use_ema=False, gradient_accumulation_steps=None)
         try:
             yield
         finally:

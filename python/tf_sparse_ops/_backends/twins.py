@@ -1,13 +1,13 @@
-"""The twins of the C++ rules, for XLA and for updates that no single kernel can do.
+"""The twins of the C++ rules, for where no kernel can run.
 
-Each is named after its op. It takes the variable, the slots and the gradient, then the op's other
-inputs and flags by name, and returns the new variable and slots. Hyperparameters are float64.
+A twin takes the variable, the slots and the gradient, then the rule's other inputs and flags by
+name, and returns the new variable and slots. Hyperparameters are float64.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -15,7 +15,7 @@ T: TypeAlias = tf.Tensor
 Values = tuple[T, ...]
 
 
-def _like(tensor: T, scalar: Any) -> T:
+def _like(tensor: T, scalar: T | float) -> T:
     return tf.cast(scalar, tensor.dtype)
 
 
@@ -78,7 +78,7 @@ def _nadam(
 
 
 def _adagrad(
-    var: T, accum: T, grad: T, *, lr: T, update_slots: bool, epsilon: Any = 0.0,
+    var: T, accum: T, grad: T, *, lr: T, update_slots: bool, epsilon: T | float = 0.0,
     epsilon_inside_sqrt: bool = False,
 ) -> Values:  # fmt: skip
     accum, epsilon = accum + grad * grad if update_slots else accum, _like(var, epsilon)
@@ -122,7 +122,7 @@ def _rmsprop(var: T, *rest: T, lr: T, rho: T, epsilon: T, momentum: T | None = N
 
 def _ftrl(
     var: T, accum: T, linear: T, grad: T, *, lr: T, l1: T, l2: T, lr_power: T,
-    multiply_linear_by_lr: bool, l2_shrinkage: Any = 0.0,
+    multiply_linear_by_lr: bool, l2_shrinkage: T | float = 0.0,
 ) -> Values:  # fmt: skip
     scale = lr if multiply_linear_by_lr else tf.ones_like(lr)
     per_lr, power = _like(var, 1 if multiply_linear_by_lr else 1 / lr), _like(var, -lr_power)
@@ -166,33 +166,41 @@ def _lion(var: T, m: T, grad: T, *, lr: T, beta1: T, beta2: T) -> Values:
     return var - _like(var, lr) * tf.sign(blend1), blend2
 
 
-def average_catch_up(average: T, weights: T, since: T, step: T, restart: T, momentum: T) -> T:
-    """The twin of AverageCatchUp, for matrices. `since` holds each row's step."""
+def _average_catch_up(
+    average: T, since: T, weights: T, *, step: T, restart: T, momentum: T
+) -> Values:
     kept = tf.where(since < restart, tf.zeros_like(since), momentum ** (step - since))
     kept = tf.where(since < step, kept, tf.ones_like(kept))[:, None]
     mixed = _like(average, kept) * average + _like(average, 1 - kept) * weights
     mixed = tf.where(tf.equal(kept, 0) | tf.equal(average, weights), weights, mixed)
-    return tf.where(tf.equal(kept, 1), average, mixed)
+    return tf.where(tf.equal(kept, 1), average, mixed), tf.maximum(since, step)
 
 
-def adam_catch_up(var: T, m: T, v: T, history: T, ratios: T, epsilon: T) -> Values:
-    """The twin of AdamCatchUp, for matrices. `history` holds the line for each row's gap."""
+def _adam_catch_up(
+    var: T, m: T, v: T, since: T, *, step: T, epsilon: T, history: T, ratios: T
+) -> Values:
+    """An empty `history` changes nothing, whatever the slots hold."""
+    unchanged = tf.cast(tf.range(tf.shape(history)[1]) < 3, tf.float64)[None]
+    gaps = tf.cast(tf.nn.relu(step - since), tf.int64)
+    history = tf.gather(tf.concat([unchanged, history[1:]], 0), gaps)
     decay, history = _like(var, 1 - history[:, :1]), _like(var, history)
     roots = tf.sqrt(v)[:, None, :] * _like(var, ratios)[:, None] + _like(var, epsilon)
     moved = m * tf.reduce_sum(history[:, 3:, None] / roots, axis=1)
     var -= var * decay + tf.where(tf.equal(m, 0), m, moved)
-    return var, m * history[:, 1:2], v * history[:, 2:3]
+    return var, m * history[:, 1:2], v * history[:, 2:3], tf.maximum(since, step)
 
 
-RULES: dict[str, Callable[..., Values]] = {
+TWINS: dict[str, Callable[..., Values]] = {
     "AdaMax": _adamax,
     "Adadelta": _adadelta,
     "Adagrad": _adagrad,
     "AdagradDA": _adagrad_da,
     "AdagradV2": _adagrad,
     "Adam": _adam,
+    "AdamCatchUp": _adam_catch_up,
     "AdamWithAmsgrad": _adam,
     "AddSign": _add_sign,
+    "AverageCatchUp": _average_catch_up,
     "CenteredRMSProp": _rmsprop,
     "CenteredRMSPropWithoutMomentum": _rmsprop,
     "Ftrl": _ftrl,

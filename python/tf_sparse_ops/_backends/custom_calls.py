@@ -1,0 +1,80 @@
+"""The back end that runs our kernels inside XLA."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends import calls, stablehlo
+from tf_sparse_ops._backends.dtypes import FLOAT_TYPES
+from tf_sparse_ops._backends.interface import WriteMode
+from tf_sparse_ops._backends.portable import ordering
+from tf_sparse_ops._backends.portable.backend import Portable
+from tf_sparse_ops._backends.updates import Rule, Update
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._private.aliases import Op
+
+
+def _whole(view: View) -> tf.Tensor:
+    value = tf.raw_ops.ReadVariableOp(resource=view.handle, dtype=view.dtype)
+    if value.shape.rank is None:
+        value.set_shape([None] * len(view.stored_shape or view.region.parent_shape))
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomCalls(Portable):
+    """Updates and catch-ups call our C++. Plain reads stay XLA's, which fuses them with their use.
+
+    Attributes:
+        platform: "CPU" or "CUDA".
+    """
+
+    platform: str
+
+    def update(self, updates: Sequence[Update]) -> Op:
+        return calls.run(updates, self._launch, self)
+
+    def _launch(self, updates: list[Update]) -> Op:
+        call = calls.Call(updates, skips_bad_ids=True)  # As XLA's own gather and scatter do.
+        values = stablehlo.call(
+            "update",
+            "\n".join(call.lines),
+            list(map(_whole, call.variables)),
+            # No line names the reads. They are operands so that the call comes after them.
+            [*call.inputs, *ordering.take_reads(call.variables)],
+            platform=self.platform,
+            writes=True,
+        )
+        return tf.group(
+            [
+                tf.raw_ops.AssignVariableOp(resource=view.handle, value=value)
+                for view, value in zip(call.variables, values, strict=True)
+            ]
+        )
+
+    def write(
+        self, view: View, value: tf.Tensor, mode: WriteMode = "set", *, repeats_agree: bool = False
+    ) -> Op:
+        if mode == "set" or not view.region.may_repeat or view.dtype not in FLOAT_TYPES:
+            return super().write(view, value, mode, repeats_agree=repeats_agree)
+        # XLA would sum the repeats by a slow sort.
+        rule = Rule("Add" if mode == "add" else "Subtract", {})
+        return self._launch([Update(rule, view, gradient=tf.ensure_shape(value, view.shape))])
+
+    def preview(self, update: Update) -> tf.Tensor:
+        call, rows = calls.Call([update], skips_bad_ids=True), update.variable.at(update.ids)
+        ids = len(call.variables) + len(call.inputs) - 1
+        (values,) = stablehlo.call(
+            "preview",
+            call.lines[0],
+            list(map(_whole, call.variables)),
+            call.inputs,
+            platform=self.platform,
+            writes=False,
+            outputs=[(rows.dtype, [(ids, 0) if size is None else size for size in rows.shape])],
+        )
+        ordering.note_read(rows, values)
+        return values

@@ -1,0 +1,94 @@
+"""What every back end does."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends.linear import Derivatives
+from tf_sparse_ops._backends.updates import Update
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._private.aliases import Op, Transform
+
+WriteMode: TypeAlias = Literal["set", "add", "sub"]
+# Is given the start and size of a part, and the total so far. Returns the new total.
+PartVisitor: TypeAlias = Callable[[tf.Tensor | int, tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+class Backend(abc.ABC):
+    """One way to turn reads, writes and updates into ops."""
+
+    @abc.abstractmethod
+    def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
+        """The values of `region` in `tensor`."""
+
+    @abc.abstractmethod
+    def scatter(self, values: tf.Tensor, region: Region) -> tf.Tensor:
+        """An array of the parent's shape that is zero but for `values`, added at `region`."""
+
+    @abc.abstractmethod
+    def read(self, view: View) -> tf.Tensor:
+        """The values of `view`."""
+
+    @abc.abstractmethod
+    def write(
+        self, view: View, value: tf.Tensor, mode: WriteMode = "set", *, repeats_agree: bool = False
+    ) -> Op:
+        """Sets, adds to or subtracts from `view`.
+
+        Of a repeated id the last value is set. `repeats_agree` promises that they are all equal.
+        """
+
+    @abc.abstractmethod
+    def write_together(self, views: Sequence[View], values: Sequence[tf.Tensor]) -> Op:
+        """Sets each view to values that were computed from all of them. Repeats must agree."""
+
+    @abc.abstractmethod
+    def update(self, updates: Sequence[Update]) -> Op:
+        """Runs the updates, with the result that they would have one after another."""
+
+    @abc.abstractmethod
+    def preview(self, update: Update) -> tf.Tensor:
+        """The values that a catch-up would give its rows. Nothing is written."""
+
+    @abc.abstractmethod
+    def differentiable(
+        self, compute: Transform, source: tf.Tensor, derivatives: Derivatives
+    ) -> tf.Tensor:
+        """`compute(source)`, which is `gather` or `scatter`, in a form that has a gradient."""
+
+    @abc.abstractmethod
+    def differentiable_read(
+        self, compute: Callable[[], tf.Tensor], view: View, derivatives: Derivatives
+    ) -> tf.Tensor:
+        """`compute()`, which is linear in the variable of `view`, with a gradient for that."""
+
+    @abc.abstractmethod
+    def run_if(
+        self, condition: tf.Tensor, action: Callable[[], object], written: Sequence[View] = ()
+    ) -> None:
+        """`tf.cond` for an action that writes variables.
+
+        `written` names those that were read earlier in the step, unless the action uses the reads.
+        """
+
+    @abc.abstractmethod
+    def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
+        """Visits parts that cover `range(count)`, and returns their float64 total.
+
+        A part may reach past `count`. `usual` is a size that seldom falls short of it.
+        """
+
+    @abc.abstractmethod
+    def after_writes(self, views: Sequence[View]) -> Op:
+        """An op that runs once other threads can see all earlier writes of `views`."""
+
+    @abc.abstractmethod
+    def check_length(
+        self, vector: tf.Tensor, length: int, message: str
+    ) -> tf.Operation | tf.Tensor:
+        """An op that raises `message` unless `vector` has `length` entries."""

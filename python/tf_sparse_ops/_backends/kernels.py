@@ -1,0 +1,104 @@
+"""The back end for eager mode and graphs: our own ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends import calls, linear
+from tf_sparse_ops._backends.dtypes import from_reals, to_reals
+from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
+from tf_sparse_ops._backends.linear import Derivatives
+from tf_sparse_ops._backends.updates import Update
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._geometry.sizes import as_shape
+from tf_sparse_ops._private import library, tf_names
+from tf_sparse_ops._private.aliases import Op, Transform
+
+
+def _region_inputs(view: View) -> list[tf.Tensor]:
+    return view.region.inputs(view.handle.device)
+
+
+class Kernels(Backend):
+    """Each method is one of the ops of docs/ops.md."""
+
+    def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
+        return library.load().tensor_slice_read(tensor, *region.inputs(), **region.attrs)
+
+    def scatter(self, values: tf.Tensor, region: Region) -> tf.Tensor:
+        with tf.device("/CPU:0"):
+            shape = as_shape(region.parent_shape, tf.int64)
+        return library.load().tensor_slice_scatter(values, shape, *region.inputs(), **region.attrs)
+
+    def read(self, view: View) -> tf.Tensor:
+        values = library.load().resource_slice_read(
+            view.handle, *_region_inputs(view), dtype=view.dtype, **view.region.attrs
+        )
+        return to_reals(values) if view.paired else values
+
+    def write(
+        self, view: View, value: tf.Tensor, mode: WriteMode = "set", *, repeats_agree: bool = False
+    ) -> Op:
+        value = from_reals(value) if view.paired else value
+        value = tf.cast(value, view.dtype) if mode == "set" else value
+        return library.load().resource_slice_assign(
+            view.handle, value, *_region_inputs(view), mode=mode, **view.region.attrs
+        )
+
+    def write_together(self, views: Sequence[View], values: Sequence[tf.Tensor]) -> Op:
+        return tf.group([self.write(*pair) for pair in zip(views, values, strict=True)])
+
+    def update(self, updates: Sequence[Update]) -> Op:
+        return calls.run(updates, self._launch, self)
+
+    def _launch(self, updates: list[Update]) -> Op:
+        call = calls.Call(updates)
+        handles = [view.handle for view in call.variables]
+        return library.load().resource_slice_update_many(handles, call.inputs, call.lines)
+
+    def preview(self, update: Update) -> tf.Tensor:
+        rows = update.variable.at(update.ids)
+        names = (*update.rule.kind.variables, "begin", "end", "strides", "indices")
+        tensors = [*(view.handle for view in (rows, *update.slots)), *_region_inputs(rows)]
+        return library.load().resource_slice_read_adam_catch_up(
+            **dict(zip(names, tensors, strict=True)),
+            **update.rule.arguments,
+            dtype=rows.dtype,
+            **rows.region.attrs,
+        )
+
+    def differentiable(
+        self, compute: Transform, source: tf.Tensor, derivatives: Derivatives
+    ) -> tf.Tensor:
+        return compute(source)  # The ops have registered gradients.
+
+    def differentiable_read(
+        self, compute: Callable[[], tf.Tensor], view: View, derivatives: Derivatives
+    ) -> tf.Tensor:
+        with tf_names.stop_recording():  # Forward mode could not trace our ops.
+            values = compute()
+        if not tf.executing_eagerly():
+            values._tso_region = view.region  # For `tf.gradients`, which asks the op.
+        if tf_names.could_possibly_record():
+            linear.record(values, view.handle, derivatives)
+        return values
+
+    def run_if(
+        self, condition: tf.Tensor, action: Callable[[], object], written: Sequence[View] = ()
+    ) -> None:
+        tf.cond(condition, action, lambda: None)
+
+    def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
+        return visit(0, count, tf.zeros((), tf.float64))
+
+    def after_writes(self, views: Sequence[View]) -> Op:
+        # A graph runs the ops on one variable in order.
+        return tf.group([tf.raw_ops.VarIsInitializedOp(resource=view.handle) for view in views])
+
+    def check_length(self, vector: tf.Tensor, length: int, message: str) -> tf.Operation:
+        fits = tf.equal(tf.size(vector), length)
+        with tf.device("/CPU:0"):  # A GPU cannot hold the message.
+            return tf.raw_ops.Assert(condition=fits, data=[message])

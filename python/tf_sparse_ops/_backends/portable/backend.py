@@ -1,0 +1,117 @@
+"""The back end's methods, as XLA's gather and scatter and the rules' twins."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends import composed, id_padding, linear
+from tf_sparse_ops._backends.dtypes import from_reals, to_reals, widen
+from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
+from tf_sparse_ops._backends.linear import Derivatives
+from tf_sparse_ops._backends.portable import ordering, windows
+from tf_sparse_ops._backends.updates import Update
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._geometry.sizes import reshape
+from tf_sparse_ops._private.aliases import Op, Transform
+
+
+class Portable(Backend):
+    """Needs none of our compiled code. It works only in a function that XLA compiles."""
+
+    def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
+        return windows.gather(tensor, region)
+
+    def scatter(self, values: tf.Tensor, region: Region) -> tf.Tensor:
+        values, region = id_padding.refill(values, region)
+        sums = tf.cast(windows.settle_repeats(widen(values), region, add=True), values.dtype)
+        return windows.scatter(tf.zeros(region.parent_shape, values.dtype), region, sums)
+
+    def read(self, view: View) -> tf.Tensor:
+        values = windows.gather(view.read_parent(), view.region)
+        ordering.note_read(view, values)
+        return to_reals(values) if view.paired else values
+
+    def write(
+        self, view: View, value: tf.Tensor, mode: WriteMode = "set", *, repeats_agree: bool = False
+    ) -> Op:
+        value, parent = from_reals(value) if view.paired else value, view.read_parent()
+        if mode != "set":
+            delta = windows.settle_repeats(widen(value), view.region, add=True)
+            old = widen(windows.gather(parent, view.region))
+            value = old + delta if mode == "add" else old - delta
+        elif not repeats_agree:
+            value = windows.settle_repeats(tf.cast(value, view.dtype), view.region, add=False)
+        parent = windows.scatter(parent, view.region, tf.cast(value, view.dtype))
+        parent = parent if view.stored_shape is None else reshape(parent, view.stored_shape)
+        return tf.raw_ops.AssignVariableOp(resource=view.handle, value=parent)
+
+    def write_together(self, views: Sequence[View], values: Sequence[tf.Tensor]) -> Op:
+        if ordering.barrier_works(len(values)):
+            values = ordering.barrier(values)
+        else:
+            values = list(map(ordering.after, map(self.read, views), values))
+        ordering.take_reads(views)
+        pairs = zip(views, values, strict=True)
+        return tf.group([self.write(*pair, repeats_agree=True) for pair in pairs])
+
+    def update(self, updates: Sequence[Update]) -> Op:
+        return tf.group([composed.run(self._after_reads(update), self) for update in updates])
+
+    def _after_reads(self, update: Update) -> Update:
+        """A gradient follows the reads that it came from, but a catch-up has only its ids."""
+        ids = update.ids
+        if ids is None or not update.rule.kind.uses_history:
+            return update
+        wait = ordering.false_after(ordering.take_reads([update.variable]))
+        later = tf.where(wait, tf.zeros_like(ids.values), ids.values)
+        return dataclasses.replace(update, ids=dataclasses.replace(ids, values=later))
+
+    def preview(self, update: Update) -> tf.Tensor:
+        views, (rows, *_) = composed.new_values(update, self)
+        rows = tf.cast(rows, update.variable.dtype)
+        ordering.take_reads(views)
+        ordering.note_read(views[0], rows)  # Which follows the reads of the slots too.
+        return rows
+
+    def differentiable(
+        self, compute: Transform, source: tf.Tensor, derivatives: Derivatives
+    ) -> tf.Tensor:
+        return linear.apply(compute, source, derivatives)
+
+    def differentiable_read(
+        self, compute: Callable[[], tf.Tensor], view: View, derivatives: Derivatives
+    ) -> tf.Tensor:
+        return linear.apply(lambda _: compute(), view.read_parent(), derivatives)
+
+    def run_if(
+        self, condition: tf.Tensor, action: Callable[[], object], written: Sequence[View] = ()
+    ) -> None:
+        # Before TensorFlow 2.22, XLA copies every array that a `tf.cond` branch scatters to. It
+        # does not do so for a loop, so this is a `while_loop` that runs zero times or once.
+        def once(_: tf.Tensor) -> list[tf.Tensor]:
+            action()
+            return [tf.constant(False)]
+
+        condition |= ordering.false_after(ordering.take_reads(written))
+        tf.while_loop(lambda pending: pending, once, [condition])
+
+    def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
+        # XLA needs a fixed size. It comes by closure, since a loop variable is no constant.
+        size = tf.maximum(usual, 1)
+        return tf.while_loop(
+            lambda start, _: start < count,
+            lambda start, total: (start + size, visit(start, size, total)),
+            (tf.zeros((), tf.int64), tf.zeros((), tf.float64)),
+        )[1]
+
+    def after_writes(self, views: Sequence[View]) -> Op:
+        return tf.no_op()  # A compiled function holds the locks of its variables until it ends.
+
+    def check_length(self, vector: tf.Tensor, length: int, message: str) -> tf.Tensor:
+        # XLA drops assertions. But it compiles anew for another shape, and names the op that fails.
+        return tf.ensure_shape(vector, [length], name=re.sub(r"\W+", "_", message.lower()))

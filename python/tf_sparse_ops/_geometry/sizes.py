@@ -1,0 +1,52 @@
+"""The sizes and shapes of tensors.
+
+Sizes are int32 where they fit. TensorFlow keeps those on the host, and XLA tracks a size that
+varies at run time in no other type.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+Shape: TypeAlias = tuple[int | tf.Tensor | None, ...]  # None is a size known only at run time.
+
+
+def for_the_host() -> contextlib.AbstractContextManager[object]:
+    """A scope for int32 tensors that a kernel reads on the host.
+
+    Eager mode would put them on a GPU, and each op would then wait for a copy back.
+    """
+    return tf.device("/CPU:0") if tf.executing_eagerly() else contextlib.nullcontext()
+
+
+def as_shape(sizes: Sequence[int | tf.Tensor | None], dtype: tf.DType = tf.int32) -> tf.Tensor:
+    """`sizes` as the shape argument of an op. None becomes -1."""
+    if any(isinstance(size, int) and size >= 2**31 for size in sizes):
+        dtype = tf.int64
+    with for_the_host():
+        known = [tf.cast(s, dtype) if tf.is_tensor(s) else -1 if s is None else s for s in sizes]
+        return tf.convert_to_tensor(known, dtype)
+
+
+def sizes_of(tensor: tf.Tensor) -> list[int | tf.Tensor]:
+    """The sizes of `tensor`: integers where they are known, and otherwise tensors."""
+    return [
+        tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)
+    ]
+
+
+def reshape(tensor: tf.Tensor, shape: Sequence[int | tf.Tensor | None]) -> tf.Tensor:
+    """`tf.reshape`, skipped where it would change nothing."""
+    sizes = [None if tf.is_tensor(size) else size for size in shape]
+    if tensor.shape.rank is not None and tensor.shape.as_list() == sizes:
+        return tensor
+    return tf.reshape(tensor, as_shape(shape))
+
+
+def along(vector: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
+    """`vector`, shaped to broadcast along `axis`."""
+    return reshape(vector, [1] * axis + sizes_of(vector) + [1] * (rank - axis - 1))

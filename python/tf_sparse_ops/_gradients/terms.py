@@ -1,0 +1,138 @@
+"""A parent's gradient as a sum of terms, each of which is cheaper than the whole.
+
+The gradient that flows to a variable has the variable's shape. To keep that from costing what the
+parent costs, it carries a note of the `Piece`s whose sum it is. Cutting uses the pieces, and the
+full-sized tensor is then pruned from the graph or, in eager mode, never computed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from tf_sparse_ops._geometry.overlaps import RegionIndex
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._private.aliases import TapeGradient
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """An array that is zero but for `values`, added at `region`."""
+
+    region: Region
+    values: tf.Tensor
+
+
+Term: TypeAlias = Piece | TapeGradient
+
+
+class Terms:
+    """A parent's gradient as a sum of pieces, tensors and `tf.IndexedSlices`."""
+
+    def __init__(self, terms: Sequence[Term]) -> None:
+        self.all = list(terms)
+        self._others = [term for term in terms if not isinstance(term, Piece)]
+        by_hull: dict[Region, list[Piece]] = {}
+        for term in terms:
+            if isinstance(term, Piece) and not term.region.is_empty:
+                by_hull.setdefault(term.region.hull, []).append(term)
+        self._hulls, self._pieces = list(by_hull), list(by_hull.values())
+
+    @functools.cached_property
+    def _index(self) -> RegionIndex:
+        return RegionIndex(self._hulls)
+
+    def meeting(self, region: Region) -> list[Term]:
+        """The terms that may hold something in `region`."""
+        if region.is_empty:
+            return []
+        alone = self._hulls in ([], [region.hull])
+        found = range(len(self._hulls)) if alone else self._index.meeting(region.hull)
+        return [*(piece for i in found for piece in self._pieces[i]), *self._others]
+
+
+def note(gradient: TapeGradient, terms: Sequence[Term]) -> Terms:
+    """Records that `gradient` is the sum of `terms`.
+
+    Tensors never change, but the fields of a `tf.IndexedSlices` can be replaced. So its note is
+    kept on its indices, which must be its own, and holds only beside the same values.
+    """
+    known = Terms(terms)
+    if isinstance(gradient, tf.IndexedSlices):
+        gradient.indices._tso_note = (gradient.values, known)
+    else:
+        gradient._tso_note = (None, known)
+    return known
+
+
+def _noted(tensor: tf.Tensor, values: tf.Tensor | None = None) -> Terms | None:
+    beside, terms = getattr(tensor, "_tso_note", (None, None))
+    return terms if beside is values else None
+
+
+class Unevaluated(tf.IndexedSlices):
+    """An eager gradient with every row, which is computed only if someone looks at it."""
+
+    def __init__(
+        self, terms: Terms, dense_shape: tf.Tensor, compute: Callable[[], tf.Tensor]
+    ) -> None:
+        self._terms, self._dense_shape, self._compute = terms, dense_shape, compute
+
+    @functools.cached_property
+    def _values(self) -> tf.Tensor:
+        with tf.init_scope():
+            return self._compute()
+
+    @functools.cached_property
+    def _indices(self) -> tf.Tensor:
+        with tf.init_scope():
+            return tf.range(self._dense_shape[0])
+
+    @property
+    def terms(self) -> Terms | None:
+        """Its terms, as long as nobody can have changed it."""
+        return None if {"_values", "_indices"} & vars(self).keys() else self._terms
+
+
+def is_dense(gradient: object) -> bool:
+    """Whether `gradient` is a tensor, or an eager stand-in for one."""
+    if isinstance(gradient, Unevaluated):
+        return gradient.terms is not None
+    return not isinstance(gradient, tf.IndexedSlices)
+
+
+def terms_of(gradient: TapeGradient) -> Terms:
+    """`gradient` as a sum, as far as notes and the ops that made it tell."""
+    if isinstance(gradient, Unevaluated) and gradient.terms is not None:
+        return gradient.terms
+    if isinstance(gradient, tf.IndexedSlices):
+        return _noted(gradient.indices, gradient.values) or _joined_rows(gradient)
+    if (terms := _noted(gradient)) is not None:
+        return terms
+    op = gradient.op if tf.is_symbolic_tensor(gradient) else None
+    if op is None or op.control_inputs:  # Such as an assertion, which must not be passed by.
+        return Terms([gradient])
+    if op.type in ("AddN", "Identity"):
+        return note(gradient, [x for term in op.inputs for x in terms_of(term).all])
+    if op.type == "UnsortedSegmentSum" and op.inputs[1].shape.rank == 1:
+        return terms_of(tf.IndexedSlices(op.inputs[0], op.inputs[1]))
+    return Terms([gradient])
+
+
+def _joined_rows(gradient: tf.IndexedSlices) -> Terms:
+    """Undoes the concatenation by which TensorFlow sums sparse gradients, if some are ours."""
+    ops = [x.op for x in (gradient.values, gradient.indices) if tf.is_symbolic_tensor(x)]
+    joined = [op for op in ops if op.type == "ConcatV2" and tf.get_static_value(op.inputs[-1]) == 0]
+    if len(joined) == 2 and len(ops[0].inputs) == len(ops[1].inputs):
+        pairs = [
+            (values, ids.op.inputs[0] if ids.op.type == "Cast" and ids.dtype == tf.int64 else ids)
+            for values, ids in zip(ops[0].inputs[:-1], ops[1].inputs[:-1], strict=True)
+        ]
+        if any(_noted(ids, values) for values, ids in pairs):
+            terms = [x for pair in pairs for x in terms_of(tf.IndexedSlices(*pair)).all]
+            return note(gradient, terms)
+    return Terms([gradient])

@@ -1,0 +1,43 @@
+"""The interface between an embedding layer and the optimizer that trains its table."""
+
+from __future__ import annotations
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops._backends.updates import Update
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._variables import pending
+
+
+class Table:
+    """The table of one of our layers. The layer looks rows up, and an optimizer calls the rest.
+
+    A subclass overrides the hooks that it needs.
+    """
+
+    def __init__(self, weight: keras.Variable) -> None:
+        self.weight = weight
+        setattr(weight, pending.TABLE, self)
+
+    def lookup(self, ids: tf.Tensor) -> tf.Tensor:
+        """The rows at a vector of `ids`, with a gradient for the weight."""
+        raise NotImplementedError
+
+    def before_update(self, update: Update) -> list[Update]:
+        """What to run in place of `update`. A step may bring its rows in several parts."""
+        return [update]
+
+    def after_update(self, update: Update) -> None:
+        """Ends a step. Only the rule and the weight decay of `update` count."""
+
+    def flush(self) -> None:
+        """Finishes all work that was put off."""
+
+    def release(self) -> None:
+        """Flushes, and frees what was kept for an optimizer."""
+
+
+def table_of(variable: AnyVariable) -> Table | None:
+    """The table whose weight is `variable`, if one of our layers made it."""
+    return vars(variable).get(pending.TABLE)

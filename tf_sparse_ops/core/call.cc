@@ -1,0 +1,125 @@
+#include "tf_sparse_ops/core/call.h"
+
+#include <algorithm>
+#include <charconv>
+
+namespace tso {
+namespace {
+
+// The arrays that an update may name beyond those of its rule's signature.
+constexpr std::string_view kOtherInputs = "indices weight_decay history ratios";
+
+// Removes and returns the part of `text` before `separator`.
+std::string_view Take(std::string_view& text, char separator) {
+  const std::string_view first = text.substr(0, text.find(separator));
+  text.remove_prefix(std::min(text.size(), first.size() + 1));
+  return first;
+}
+
+Status ParseNumber(std::string_view name, std::string_view text, int64_t* number) {
+  const char* const end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, *number);
+  if (error == std::errc() && stop == end) return {};
+  return InvalidArgument(name, " holds \"", text, "\", which is not an integer.");
+}
+
+Status ParseList(std::string_view name, std::string_view text, std::vector<int64_t>* numbers) {
+  numbers->clear();
+  while (!text.empty()) {
+    TSO_RETURN_IF_ERROR(ParseNumber(name, Take(text, ','), &numbers->emplace_back()));
+  }
+  return {};
+}
+
+Status ParseChoice(std::string_view name, std::string_view text, std::string_view no,
+                   std::string_view yes, bool* choice) {
+  *choice = text == yes;
+  if (text == yes || text == no) return {};
+  return InvalidArgument(name, " = ", text, ", but it must be ", no, " or ", yes, ".");
+}
+
+}  // namespace
+
+Status UpdateLine::Parse(std::string_view text, int64_t variables, int64_t inputs) {
+  const std::string_view name = Take(text, ' ');
+  spec_.rule = FindRule(name);
+  if (!spec_.rule) return InvalidArgument("There is no rule \"", name, "\".");
+  for (int i = 0; i < spec_.rule->flags; ++i) spec_.flags[i] = spec_.rule->signature.FlagDefault(i);
+  while (!text.empty()) {
+    std::string_view value = Take(text, ' ');
+    const std::string_view field = Take(value, '=');
+    TSO_RETURN_IF_ERROR(ParseField(field, value, variables, inputs));
+  }
+  return {};
+}
+
+Status UpdateLine::ParseField(std::string_view name, std::string_view value, int64_t variables,
+                              int64_t inputs) {
+  RegionSpec& region = spec_.region;
+  if (name == "begin") return ParseList(name, value, &region.begin);
+  if (name == "end") return ParseList(name, value, &region.end);
+  if (name == "strides") return ParseList(name, value, &region.strides);
+  if (name == "index_axes") return ParseList(name, value, &region.index_axes);
+  if (name == "index_position") return ParseNumber(name, value, &region.index_position);
+  if (name == "region_shape") return ParseList(name, value, &region.region_shape.emplace());
+  if (name == "var_shape") return ParseList(name, value, &spec_.var_shape.emplace());
+  if (name == "slot_layout") {
+    return ParseChoice(name, value, "region", "parent", &spec_.slots_like_parent);
+  }
+  if (name == "bad_indices_policy") {
+    return ParseChoice(name, value, "DEFAULT", "IGNORE", &spec_.skip_bad_ids);
+  }
+  const RuleInfo& rule = *spec_.rule;
+  for (int i = 0; i < rule.flags; ++i) {
+    if (name != rule.signature.FlagName(i)) continue;
+    return ParseChoice(name, value, "false", "true", &spec_.flags[i]);
+  }
+
+  const int input = FindWord(rule.signature.inputs, name);
+  if (input < 0 && FindWord(kOtherInputs, name) < 0) {
+    return InvalidArgument(rule.name, " takes no \"", name, "\".");
+  }
+  Operand operand{std::string(name), input >= 0 && input < rule.Variables(), 0};
+  TSO_RETURN_IF_ERROR(ParseNumber(name, value, &operand.place));
+  const int64_t count = operand.is_variable ? variables : inputs;
+  if (operand.place < 0 || operand.place >= count) {
+    return InvalidArgument(name, " = ", operand.place, ", but there are ", count,
+                           operand.is_variable ? " variables." : " inputs.");
+  }
+  operands_.push_back(std::move(operand));
+  return {};
+}
+
+FindArray UpdateLine::Among(const Arrays& variables, const Arrays& inputs) const {
+  return [&](std::string_view name) -> const Array* {
+    for (const Operand& operand : operands_) {
+      if (operand.name == name) return &(operand.is_variable ? variables : inputs)[operand.place];
+    }
+    return nullptr;
+  };
+}
+
+Status ParseCall(std::string_view text, int64_t variables, int64_t inputs,
+                 std::vector<UpdateLine>* lines) {
+  while (!text.empty()) {
+    TSO_RETURN_IF_ERROR(lines->emplace_back().Parse(Take(text, '\n'), variables, inputs));
+  }
+  return {};
+}
+
+Status BindCall(const std::vector<UpdateLine>& lines, const Arrays& variables, const Arrays& inputs,
+                std::vector<UpdateJob>* jobs) {
+  jobs->reserve(lines.size());
+  for (const UpdateLine& line : lines) {
+    const FindArray find = line.Among(variables, inputs);
+    if (IsIdle(line.spec(), find)) continue;
+    Shape shape;
+    Status status = BindUpdate(line.spec(), find, &jobs->emplace_back(), &shape);
+    if (status.ok()) continue;
+    if (lines.size() > 1) status.message += " This is update " + ToText(&line - &lines[0]) + ".";
+    return status;
+  }
+  return {};
+}
+
+}  // namespace tso

@@ -1,0 +1,144 @@
+#include "tf_sparse_ops/core/update_spec.h"
+
+#include <algorithm>
+
+namespace tso {
+namespace {
+
+Status Require(const FindArray& find, std::string_view name, const Array** array) {
+  *array = find(name);
+  return *array ? Status{} : InvalidArgument("The update needs ", name, ".");
+}
+
+Status BindScalar(std::string_view name, const Array& array, Buffer* scalar) {
+  *scalar = array.buffer;
+  return CheckShape(name, array.shape, {}, "a scalar");
+}
+
+Status CheckRowSlot(const UpdateSpec& spec, std::string_view name, const Array& slot,
+                    const Shape& parent, const UpdateJob& job) {
+  const Region& region = job.region;
+  TSO_RETURN_IF_ERROR(spec.rule->row_state == RowState::kSteps
+                          ? CheckDType(name, slot.buffer.dtype, DType::kDouble)
+                          : CheckCompanion(name, slot.buffer.dtype, job.var.dtype));
+  if (!region.gathered && parent.empty()) return CheckShape(name, slot.shape, {}, "var");
+  if (!spec.slots_like_parent) {
+    return CheckShape(name, slot.shape, {region.ids}, "one number per row of the region");
+  }
+  const std::vector<int64_t>& axes = spec.region.index_axes;
+  if (!(axes.empty() || axes == Shape{0}) || region.coordinates != 1) {
+    return InvalidArgument(name, " holds a number per row of var, so index_axes must be [0].");
+  }
+  return CheckShape(name, slot.shape, {parent[0]}, "one number per row of var");
+}
+
+Status BindSlots(const UpdateSpec& spec, const FindArray& find, const Shape& shape,
+                 UpdateJob* job) {
+  const RuleInfo& rule = *spec.rule;
+  const Shape& parent = spec.var_shape ? *spec.var_shape : find("var")->shape;
+  for (int i = 1; i < rule.Variables(); ++i) {
+    const std::string_view name = Word(rule.signature.inputs, i);
+    const Array* slot;
+    TSO_RETURN_IF_ERROR(Require(find, name, &slot));
+    for (int earlier = 0; earlier < i; ++earlier) {
+      const std::string_view other = Word(rule.signature.inputs, earlier);
+      if (find(other) != slot) continue;
+      return InvalidArgument(other, " and ", name,
+                             " are the same variable; each needs one of its own.");
+    }
+    if (i > rule.slots) {
+      job->row_slot = slot->buffer;
+      return CheckRowSlot(spec, name, *slot, parent, *job);
+    }
+    job->slots[i - 1] = slot->buffer;
+    TSO_RETURN_IF_ERROR(CheckCompanion(name, slot->buffer.dtype, job->var.dtype));
+    TSO_RETURN_IF_ERROR(spec.slots_like_parent
+                            ? CheckShape(name, slot->shape, parent, "var")
+                            : CheckShape(name, slot->shape, shape, "the region"));
+  }
+  return {};
+}
+
+Status BindHistory(const FindArray& find, rules::History* bound) {
+  const Array *history, *ratios;
+  TSO_RETURN_IF_ERROR(Require(find, "history", &history));
+  TSO_RETURN_IF_ERROR(Require(find, "ratios", &ratios));
+  TSO_RETURN_IF_ERROR(CheckDType("history", history->buffer.dtype, DType::kDouble));
+  TSO_RETURN_IF_ERROR(CheckDType("ratios", ratios->buffer.dtype, DType::kDouble));
+  if (history->shape.size() != 2 || ratios->shape.size() != 1 || ratios->Count() == 0 ||
+      history->Count() == 0 || history->shape[1] != rules::History::kFactors + ratios->Count()) {
+    return InvalidArgument("history has shape ", history->shape, " and ratios has shape ",
+                           ratios->shape, ", but [gaps,3+k] and [k] with k > 0 are needed.");
+  }
+  *bound = {history->buffer.As<double>(), ratios->buffer.As<double>(), history->shape[0],
+            ratios->Count()};
+  return {};
+}
+
+Status BindInputs(const UpdateSpec& spec, const FindArray& find, const Shape& shape,
+                  UpdateJob* job) {
+  const RuleInfo& rule = *spec.rule;
+  Arguments& arguments = job->arguments;
+  Buffer* scalar = arguments.scalars;
+  for (int i = rule.Variables(); i < CountWords(rule.signature.inputs); ++i) {
+    const std::string_view name = Word(rule.signature.inputs, i);
+    const Array* input;
+    TSO_RETURN_IF_ERROR(Require(find, name, &input));
+    if (Signature::IsGradient(name)) {
+      TSO_RETURN_IF_ERROR(CheckCompanion(name, input->buffer.dtype, job->var.dtype));
+      TSO_RETURN_IF_ERROR(CheckShape(name, input->shape, shape, "the region"));
+      job->grad = input->buffer;
+    } else {
+      TSO_RETURN_IF_ERROR(BindScalar(name, *input, scalar++));
+    }
+  }
+  if (const Array* decay = find("weight_decay")) {
+    TSO_RETURN_IF_ERROR(BindScalar("weight_decay", *decay, &arguments.weight_decay));
+  }
+  std::copy_n(spec.flags, kMaxFlags, arguments.flags);
+  return rule.uses_history ? BindHistory(find, &arguments.history) : Status{};
+}
+
+}  // namespace
+
+bool IsIdle(const UpdateSpec& spec, const FindArray& find) {
+  const Array* history = spec.rule->uses_history ? find("history") : nullptr;
+  return history && history->Count() == 0 && !spec.rule->has_gradient;
+}
+
+Status BindRegion(const UpdateSpec& spec, const FindArray& find, UpdateJob* job, Shape* shape) {
+  const Array* var;
+  TSO_RETURN_IF_ERROR(Require(find, "var", &var));
+  if (!IsFloat(var->buffer.dtype)) return CheckDType("var", var->buffer.dtype, DType::kFloat);
+  RegionSpec region = spec.region;
+  region.by_rows = spec.rule->by_rows;
+  if (const Array* indices = find("indices")) {
+    TSO_RETURN_IF_ERROR(CheckIsIds("indices", indices->buffer.dtype));
+    region.indices_shape = indices->shape;
+    job->indices = indices->buffer;
+  }
+  Shape parent = var->shape;
+  if (spec.var_shape) {
+    const Shape& wanted = *spec.var_shape;
+    RegionSpec reshape;
+    reshape.region_shape = wanted;
+    if (std::count(wanted.begin(), wanted.end(), -1) ||
+        !RegionShape(var->shape, reshape, &parent).ok()) {
+      return InvalidArgument("var has shape ", var->shape, ", which var_shape = ", wanted,
+                             " does not fit.");
+    }
+  }
+  job->rule = spec.rule->id;
+  job->var = var->buffer;
+  job->slots_like_parent = spec.slots_like_parent;
+  job->skip_bad_ids = spec.skip_bad_ids;
+  return ResolveRegion(parent, region, &job->region, shape);
+}
+
+Status BindUpdate(const UpdateSpec& spec, const FindArray& find, UpdateJob* job, Shape* shape) {
+  TSO_RETURN_IF_ERROR(BindRegion(spec, find, job, shape));
+  TSO_RETURN_IF_ERROR(BindSlots(spec, find, *shape, job));
+  return BindInputs(spec, find, *shape, job);
+}
+
+}  // namespace tso

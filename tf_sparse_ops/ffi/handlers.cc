@@ -1,0 +1,155 @@
+#include "tf_sparse_ops/ffi/handlers.h"
+
+#include "tf_sparse_ops/core/call.h"
+#include "tf_sparse_ops/cpu/cpu.h"
+
+#ifdef TSO_WITH_CUDA
+#include "tf_sparse_ops/cuda/cuda.h"
+#endif
+
+namespace tso {
+namespace {
+
+namespace ffi = xla::ffi;
+
+Status Append(const ffi::AnyBuffer& buffer, Arrays* arrays) {
+  constexpr std::pair<ffi::DataType, DType> kTypes[] = {
+      {ffi::F16, DType::kHalf},   {ffi::BF16, DType::kBfloat16}, {ffi::F32, DType::kFloat},
+      {ffi::F64, DType::kDouble}, {ffi::S32, DType::kInt32},     {ffi::S64, DType::kInt64}};
+  for (const auto& [theirs, ours] : kTypes) {
+    if (buffer.element_type() != theirs) continue;
+    const auto sizes = buffer.dimensions();
+    arrays->push_back({{buffer.untyped_data(), ours}, Shape(sizes.begin(), sizes.end())});
+    return {};
+  }
+  return InvalidArgument("An array holds neither floats nor 32-bit or 64-bit integers.");
+}
+
+struct Call {
+  std::string_view action, text;
+  Arrays variables, inputs, results;
+
+  Status Read(int64_t variable_count, ffi::RemainingArgs operands, ffi::RemainingRets outputs) {
+    for (int64_t i = 0; i < static_cast<int64_t>(operands.size()); ++i) {
+      TSO_RETURN_IF_ERROR(
+          Append(*operands.get<ffi::AnyBuffer>(i), i < variable_count ? &variables : &inputs));
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      TSO_RETURN_IF_ERROR(Append(**outputs.get<ffi::AnyBuffer>(i), &results));
+    }
+    return {};
+  }
+
+  // The results start with the variables, in their own memory.
+  Status CheckInPlace() const {
+    for (size_t i = 0; i < variables.size(); ++i) {
+      if (i < results.size() && results[i].buffer.data == variables[i].buffer.data) continue;
+      return InvalidArgument("Result ", i, " must be an alias of operand ", i, ".");
+    }
+    return {};
+  }
+};
+
+// In the functions below, `on` is the CPU's threads or the GPU's stream. The back end's Copy and
+// Update are found in the namespace of its type.
+
+template <typename On>
+Status RunUpdates(const Call& call, On& on) {
+  std::vector<UpdateLine> lines;
+  std::vector<UpdateJob> jobs;
+  TSO_RETURN_IF_ERROR(call.CheckInPlace());
+  TSO_RETURN_IF_ERROR(ParseCall(call.text, call.variables.size(), call.inputs.size(), &lines));
+  TSO_RETURN_IF_ERROR(BindCall(lines, call.variables, call.inputs, &jobs));
+  return Update(jobs, on);
+}
+
+// The one result gets the values that one update of a row rule would give its region.
+template <typename On>
+Status RunPreview(const Call& call, On& on) {
+  UpdateLine line;
+  UpdateJob job;
+  Shape shape;
+  TSO_RETURN_IF_ERROR(line.Parse(call.text, call.variables.size(), call.inputs.size()));
+  if (!line.spec().rule->by_rows || call.results.size() != 1) {
+    return InvalidArgument("A preview takes a row rule, and has one result.");
+  }
+  const FindArray find = line.Among(call.variables, call.inputs);
+  const bool idle = IsIdle(line.spec(), find);
+  const Array& result = call.results[0];
+  TSO_RETURN_IF_ERROR((idle ? BindRegion : BindUpdate)(line.spec(), find, &job, &shape));
+  TSO_RETURN_IF_ERROR(CheckDType("The result", result.buffer.dtype, job.var.dtype));
+  TSO_RETURN_IF_ERROR(CheckShape("The result", result.shape, shape, "the region"));
+  if (result.Count() == 0) return {};
+  job.preview = result.buffer;
+  if (!idle) return Update(std::vector{job}, on);
+  return Copy(CopyJob{job.region, job.indices, job.var, job.preview, false, job.skip_bad_ids}, on);
+}
+
+template <typename On>
+Status Run(const Call& call, On& on) {
+  if (call.action == "update") return RunUpdates(call, on);
+  if (call.action == "preview") return RunPreview(call, on);
+  return InvalidArgument("There is no action \"", call.action, "\".");
+}
+
+template <typename On>
+ffi::Error Handle(On& on, std::string_view action, std::string_view text, int64_t variables,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  Call call{action, text, {}, {}, {}};
+  Status status = call.Read(variables, operands, results);
+  if (status.ok()) status = Run(call, on);
+  if (status.ok()) return ffi::Error::Success();
+  if (status.code == Status::kInvalidArgument) return ffi::Error::InvalidArgument(status.message);
+  if (status.code == Status::kDeviceFailure) return ffi::Error::Internal(status.message);
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, status.message);
+}
+
+template <typename Binding>
+auto WithCall(Binding binding) {
+  return std::move(binding)
+      .template Attr<std::string_view>("action")
+      .template Attr<std::string_view>("text")
+      .template Attr<int64_t>("variables")
+      .RemainingArgs()
+      .RemainingRets();
+}
+
+ffi::Error OnCpu(ffi::ThreadPool pool, std::string_view action, std::string_view text,
+                 int64_t variables, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  const cpu::Threads threads{static_cast<int>(pool.num_threads()),
+                             [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+  return Handle(threads, action, text, variables, operands, results);
+}
+
+#ifdef TSO_WITH_CUDA
+// XLA's allocator reuses memory in stream order, as TensorFlow's does.
+class XlaStream : public cuda::Stream {
+ public:
+  XlaStream(void* handle, ffi::ScratchAllocator& scratch) : handle_(handle), scratch_(scratch) {}
+  void* Handle() override { return handle_; }
+  void* Allocate(size_t bytes) override { return scratch_.Allocate(bytes, 16).value_or(nullptr); }
+
+ private:
+  void* const handle_;
+  ffi::ScratchAllocator& scratch_;
+};
+
+ffi::Error OnGpu(void* handle, ffi::ScratchAllocator scratch, std::string_view action,
+                 std::string_view text, int64_t variables, ffi::RemainingArgs operands,
+                 ffi::RemainingRets results) {
+  XlaStream stream(handle, scratch);
+  return Handle<cuda::Stream>(stream, action, text, variables, operands, results);
+}
+#endif
+
+}  // namespace
+}  // namespace tso
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(TsoCallOnCpu, tso::OnCpu,
+                              tso::WithCall(xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>()));
+#ifdef TSO_WITH_CUDA
+XLA_FFI_DEFINE_HANDLER_SYMBOL(TsoCallOnGpu, tso::OnGpu,
+                              tso::WithCall(xla::ffi::Ffi::Bind()
+                                                .Ctx<xla::ffi::PlatformStream<void*>>()
+                                                .Ctx<xla::ffi::ScratchAllocator>()));
+#endif
