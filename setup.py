@@ -75,12 +75,12 @@ VERSIONS = target.specifier(served_minors())
 setuptools.setup(
     distclass=PlatformDistribution,
     cmdclass={"build_py": BuildPackage, "bdist_wheel": AnyPythonWheel},
-    install_requires=[DISTRIBUTION + VERSIONS, "numpy"],
+    install_requires=[DISTRIBUTION + VERSIONS, "keras>=3.12,<3.17", "numpy"],
     extras_require={
         "test": ["pytest>=8", "pytest-xdist", "hypothesis", "portpicker", "setuptools>=77"]
         # tf_keras requires `tensorflow`, whose files would overwrite those of `tensorflow-cpu`.
         + (["tf_keras" + VERSIONS] if DISTRIBUTION == "tensorflow" else []),
         "examples": ["matplotlib", "tqdm"],
-        "dev": ["clang-format==23.1.5", "mypy==2.5.0", "ruff==0.17.8"],
+        "dev": ["clang-format==23.1.5", "import-linter>=2.1,<3", "mypy==2.5.0", "ruff==0.17.8"],
     },
 )

@@ -53,7 +53,12 @@ def symbols(library, kind):
 def test_every_op_has_a_kernel_for_every_dtype(device):
     for op in op_names():
         allowed = {a.name: a.allowed_values.list.type for a in op_def_registry.get(op).attr}
-        attribute = next(name for name in ("T", "dtype", "Tindices") if name in allowed)
+        attribute = next((name for name in ("T", "dtype", "Tindices") if name in allowed), None)
+        if attribute is None:  # One kernel takes lists of any dtypes.
+            assert device in [
+                k.device_type for k in kernels.get_registered_kernels_for_op(op).kernel
+            ]
+            continue
         expected = {(attribute, dtype) for dtype in allowed[attribute]}
         assert expected, op
         assert registrations(op, device) == expected, op

@@ -135,7 +135,7 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
 
 def test_every_stock_op_has_a_twin_with_its_inputs_in_order():
     assert len(STOCK) == 18
-    assert set(twins.TWINS) == set(updates.rule_kinds()) - {"Add", "Subtract"}
+    assert set(twins.TWINS) == set(updates.rule_kinds())
     for rule in STOCK:
         stock = tso._private.tf_names.op_def_registry.get(f"ResourceApply{rule}")
         ours = tso._private.tf_names.op_def_registry.get(f"ResourceSliceApply{rule}")

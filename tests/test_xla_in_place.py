@@ -9,6 +9,8 @@ import tensorflow as tf
 
 import tf_sparse_ops as tso
 
+pytestmark = pytest.mark.usefixtures("xla_backend")
+
 ROWS = 50021
 FREE = {"parameter", "get-tuple-element", "bitcast", "scatter", "dynamic-update-slice"}
 
@@ -28,7 +30,7 @@ def table_sized_work(read, optimizer, variables, start=""):
     kinds = re.findall(rf"= \w+\[{ROWS}[,\]]\S* ([\w-]+)\(", program)
     assert "parameter" in kinds
     return [
-        kind for kind in kinds if kind not in {*FREE, "fusion", "call"}
+        kind for kind in kinds if kind not in {*FREE, "fusion", "call", "custom-call"}
     ]  # A fusion's body is listed too.
 
 
@@ -92,3 +94,11 @@ def test_slices(cpu, key):
         tf.Variable(tf.ones([ROWS, 8])), tf.Variable([1, 2]) if key == "moving" else key
     )
     assert table_sized_work(lambda _: view, tso.optimizers.Adam(), [view]) == []
+
+
+def test_a_step_inside_a_condition(cpu, xla_backend):
+    layer = keras.layers.Embedding(ROWS, 8)
+    layer.build()
+    optimizer = tso.optimizers.LossScaleOptimizer(tso.optimizers.Adam())
+    copies = xla_backend == "portable" and tf.__version__.startswith(("2.20.", "2.21."))
+    assert bool(table_sized_work(layer, optimizer, layer.weights)) == copies

@@ -137,7 +137,7 @@ def test_ids_of_two_dimensions(device, source, shape):
         {"gradient_accumulation_steps": 3},
     ],
 )
-def test_our_optimizers(device, source, options):
+def test_our_optimizers(device, xla_backend, source, options):
     def make():
         tables = [tf.Variable(random((8, 3))) for _ in range(3)]
         fixed = tso.SliceVariable(tables[1], np.s_[[3, 0, 2], 1:])
@@ -202,7 +202,7 @@ def test_a_gradient_through_a_condition(device, axis):
 
 
 @for_sources("kind", ["exact", "stock", "sliced"])
-def test_our_embedding(device, source, kind):
+def test_our_embedding(device, xla_backend, source, kind):
     def make():
         layer = tso.layers.Embedding(8, 3)
         layer.build()

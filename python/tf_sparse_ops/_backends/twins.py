@@ -199,6 +199,7 @@ TWINS: dict[str, Callable[..., Values]] = {
     "Adam": _adam,
     "AdamCatchUp": _adam_catch_up,
     "AdamWithAmsgrad": _adam,
+    "Add": lambda var, grad: (var + grad,),
     "AddSign": _add_sign,
     "AverageCatchUp": _average_catch_up,
     "CenteredRMSProp": _rmsprop,
@@ -216,4 +217,5 @@ TWINS: dict[str, Callable[..., Values]] = {
     "RMSProp": _rmsprop,
     "RMSPropWithoutMomentum": _rmsprop,
     "RowwiseAdagrad": _rowwise_adagrad,
+    "Subtract": lambda var, grad: (var - grad,),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -156,7 +157,15 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
         graph = getattr(graph, "outer_graph", None)
 
 
+def kept_by_graph(name: str, graph: tf.Graph | None = None) -> dict[Any, Any]:
+    """A dict that lives as long as `graph`, or as the one that is being built."""
+    graph = graph or tf.compat.v1.get_default_graph()
+    if not hasattr(graph, "_tso_kept"):
+        graph._tso_kept = collections.defaultdict(dict)
+    return graph._tso_kept[name]
+
+
 def keep_with_graph(value: object) -> None:
     """Keeps `value` alive for as long as the function that is being traced."""
     for graph in enclosing_graphs():
-        graph._tso_kept = {**getattr(graph, "_tso_kept", {}), id(value): value}
+        kept_by_graph("alive", graph)[id(value)] = value

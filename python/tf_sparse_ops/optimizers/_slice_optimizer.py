@@ -102,7 +102,7 @@ class SliceOptimizer(Wrapper, KeepsState):
     >>> model.compile(tso.optimizers.SliceOptimizer(keras.optimizers.Adam(), [row]), loss="mse")
 
     Args:
-        inner: Optimizer | str Keras optimizer. Its options, clipping included, see the slices as variables.
+        inner: Any Keras optimizer. Its options, clipping included, see the slices as variables.
         slices: `SliceVariable`s of trainable weights. They must not overlap.
         name: The optimizer's name.
     """

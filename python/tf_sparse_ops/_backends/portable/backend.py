@@ -74,7 +74,7 @@ class Portable(Backend):
     def preview(self, update: Update) -> tf.Tensor:
         views, (rows, *_) = composed.new_values(update, self)
         rows = tf.cast(rows, update.variable.dtype)
-        ordering.take_reads(views)
+        ordering.take_reads(views[1:])
         ordering.note_read(views[0], rows)  # Which follows the reads of the slots too.
         return rows
 
@@ -97,7 +97,7 @@ class Portable(Backend):
             action()
             return [tf.constant(False)]
 
-        condition |= ordering.false_after(ordering.take_reads(written))
+        condition |= ordering.false_after(ordering.reads_so_far(written))
         tf.while_loop(lambda pending: pending, once, [condition])
 
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:

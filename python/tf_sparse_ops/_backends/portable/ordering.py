@@ -18,7 +18,7 @@ from tf_sparse_ops._private.xla_names import gen_xla_ops
 
 def _reads() -> dict[int, list[tf.Tensor]]:
     """The reads in the graph being traced that no write follows yet, by their handle."""
-    return vars(tf.compat.v1.get_default_graph()).setdefault("_tso_reads", {})
+    return tf_names.kept_by_graph("reads")
 
 
 def note_read(view: View, values: tf.Tensor) -> None:
@@ -31,6 +31,13 @@ def take_reads(views: Iterable[View]) -> list[tf.Tensor]:
     """The reads that a write of `views` must follow. The caller sees to it that it does."""
     reads = _reads()
     return [read for view in views for read in reads.pop(tf_names.tensor_id(view.handle), [])]
+
+
+def reads_so_far(views: Iterable[View]) -> list[tf.Tensor]:
+    """The same for a write that may not run, with the reads of the graphs around this one."""
+    graphs = [tf_names.kept_by_graph("reads", graph) for graph in tf_names.enclosing_graphs()]
+    keys = [tf_names.tensor_id(view.handle) for view in views]
+    return [read for reads in graphs for key in keys for read in reads.get(key, [])]
 
 
 def false_after(reads: Sequence[tf.Tensor]) -> tf.Tensor:
