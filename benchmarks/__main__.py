@@ -56,7 +56,7 @@ def main() -> None:
                 peer: peers.Remote(options.peers, *make) for peer, make in case.remote.items()
             }
         harness.check(contenders, case.tolerance)
-        results = harness.measure(contenders, options.rounds, 0.25 / shrink)
+        results = harness.measure(contenders, min(options.rounds, case.most_rounds), 0.25 / shrink)
         report(name, case, results)
         medians[name] = {contender: result.milliseconds for contender, result in results.items()}
         del contenders

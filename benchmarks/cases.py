@@ -27,12 +27,14 @@ class Case:
         remote: A function of `peers` with its arguments, for each contender that needs PyTorch.
         targets: The least speed-up of ours over a contender. 0.5 means at most twice its time.
         tolerance: How far a contender's movement may be from ours, in relative norm.
+        most_rounds: A limit on the turns, for a case whose every step takes seconds.
     """
 
     local: dict[str, Callable[[], Any]]
     remote: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     targets: dict[str, float] = dataclasses.field(default_factory=dict)
     tolerance: float = 1e-3
+    most_rounds: int = 1000
 
 
 def _lazy_adam(work: Rows, dtype: tf.DType = tf.float32) -> dict[str, Any]:
@@ -60,6 +62,20 @@ def _train_on_batch(rows: int, xla: bool) -> Case:
         "keras": call(step, large, tf_side.DenseAdamW, agrees_for=1),
     }
     return Case(local, targets={"ours_small_table": 0.5})
+
+
+def _under_xla(work: Rows) -> Case:
+    def make(work: Rows, **options: Any) -> Any:
+        return lambda: tf_side.sparse(work, tso.optimizers.Adam(LEARNING_RATE), **options)
+
+    quarter = dataclasses.replace(work, rows=work.rows // 4)
+    local = {
+        "ours": make(work, xla=True),
+        "ours_without_xla": make(work),
+        "ours_in_condition": make(work, xla=True, in_condition=True),
+        "ours_in_condition_quarter": make(quarter, xla=True, in_condition=True, agrees_for=0),
+    }
+    return Case(local, targets={"ours_without_xla": 1 / 1.25})
 
 
 def _exact(work: Rows) -> Case:
@@ -97,6 +113,15 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
             },
             {"torch": (peers.sparse_adam, uniform)},
             {"tf_composed": 8, "keras": 200, "torch": 10, "bare_loop": 1 / 1.25},
+        ),
+        "adam_rows_uniform_xla": _under_xla(uniform),
+        "compiling_26_tables": Case(
+            {
+                "ours": call(tf_side.compiling, max(26 // shrink, 2), with_kernels=True),
+                "ours_portable": call(tf_side.compiling, max(26 // shrink, 2), with_kernels=False),
+            },
+            targets={"ours_portable": 3},
+            most_rounds=1,
         ),
         "adam_rows_zipf": Case(
             {**_lazy_adam(zipf), "ours_kernel_alone": call(tf_side.kernel_on_rows, zipf)},

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -30,19 +32,45 @@ def _on_rows(work: Rows, table: Any, step: Any, agrees_for: int = CHECKED_STEPS)
 
 
 def sparse(
-    work: Rows, optimizer: Any, dtype: tf.DType = tf.float32, agrees_for: int = CHECKED_STEPS
+    work: Rows,
+    optimizer: Any,
+    dtype: tf.DType = tf.float32,
+    agrees_for: int = CHECKED_STEPS,
+    *,
+    xla: bool = False,
+    in_condition: bool = False,
 ) -> Contender:
     """A Keras optimizer, ours or stock, given IndexedSlices."""
     table = tf.Variable(tf.cast(work.table(), dtype))
     optimizer.build([table])
 
-    @tf.function
-    def step(ids: tf.Tensor, values: tf.Tensor) -> None:
-        optimizer.apply_gradients(
-            [(tf.IndexedSlices(values, ids, tf.constant(list(table.shape))), table)]
-        )
+    def update(ids: tf.Tensor, values: tf.Tensor) -> None:
+        optimizer.apply([tf.IndexedSlices(values, ids, tf.constant(list(table.shape)))], [table])
 
+    def if_valid(ids: tf.Tensor, values: tf.Tensor) -> None:
+        tf.cond(ids[0] >= 0, lambda: update(ids, values), lambda: None)
+
+    step = tf.function(if_valid if in_condition else update, jit_compile=xla)
     return _on_rows(work, table, step, agrees_for)
+
+
+def compiling(tables: int, *, with_kernels: bool) -> Contender:
+    """Tracing, compiling and first running an Adam step on many small tables under XLA."""
+
+    def inputs(_: int) -> tuple[Any, ...]:
+        variables = [tf.Variable(tf.zeros([1000, 64])) for _ in range(tables)]
+        optimizer = tso.optimizers.Adam()
+        optimizer.build(variables)
+        return optimizer, variables, [tf.range(2048) % 1000 for _ in variables], tf.ones([2048, 64])
+
+    def run(optimizer: Any, variables: Any, *arrays: Any) -> None:
+        def step(ids: list[tf.Tensor], values: tf.Tensor) -> None:
+            optimizer.apply([tf.IndexedSlices(values, some) for some in ids], variables)
+
+        with mock.patch.dict(os.environ, TSO_XLA_KERNELS="cpu" if with_kernels else "none"):
+            tf.function(step, jit_compile=True, autograph=False)(*arrays)
+
+    return Contender(run, inputs)
 
 
 def _step_size(counter: tf.Variable) -> tf.Tensor:

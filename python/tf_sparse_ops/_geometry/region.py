@@ -70,7 +70,7 @@ class Region:
     shape: Shape
     axes: tuple[int, ...]
     index_axes: tuple[int, ...] = ()
-    indices: np.ndarray | tf.Tensor = None
+    indices: Any = None  # A NumPy array, a tensor or None.
     position: int = 0
     may_repeat: bool = False
     skips_bad_ids: bool = False

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-Shape: TypeAlias = tuple[int | tf.Tensor | None, ...]  # None is a size known only at run time.
+Shape: TypeAlias = tuple[Any, ...]  # Integers, and None for a size known only at run time.
 
 
 def for_the_host() -> contextlib.AbstractContextManager[object]:

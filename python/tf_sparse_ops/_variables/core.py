@@ -117,6 +117,7 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
     """
 
     _numbers = itertools.count()
+    _storage: tf.Variable
     _write_op: Op = None
     _is_result_of_write = False
 

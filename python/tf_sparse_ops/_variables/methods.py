@@ -265,7 +265,7 @@ class VariableMethods(SliceCore):
 
         return self._scatter("set", locate)
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __float__(self) -> float:

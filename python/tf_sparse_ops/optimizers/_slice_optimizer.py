@@ -36,6 +36,7 @@ class _Plan:
 
     Attributes:
         slices: Until `build`, those that came from a config are still dicts.
+        others: Whether to "train" or "freeze" the weights that have no slice.
         saved_weights: The weights that such a config lists.
         weights: What `build` was given.
         trained: What the inner optimizer was built for.
@@ -43,6 +44,7 @@ class _Plan:
     """
 
     slices: list[Any]
+    others: str
     saved_weights: list[Weight] = dataclasses.field(default_factory=list)
     weights: list[AnyVariable] = dataclasses.field(default_factory=list)
     trained: list[AnyVariable] = dataclasses.field(default_factory=list)
@@ -93,7 +95,7 @@ def _revive(
 
 @register
 class SliceOptimizer(Wrapper, KeepsState):
-    """Trains only `slices` of the weights that they view, and every other trainable weight whole.
+    """Trains only `slices` of the weights that they view.
 
     The model stays stock, so it can be loaded and served without this package.
 
@@ -105,11 +107,26 @@ class SliceOptimizer(Wrapper, KeepsState):
         inner: Any Keras optimizer. Its options, clipping included, see the slices as variables.
         slices: `SliceVariable`s of trainable weights. They must not overlap.
         name: The optimizer's name.
+        others: With "train", every trainable weight that has no slice is trained whole. With
+            "freeze", those get no update and no state, and a graph computes no gradient for them.
     """
 
     def __init__(
-        self, inner: Optimizer | str, slices: Sequence[Any], name: str | None = None
+        self,
+        inner: Optimizer | str,
+        slices: Sequence[Any],
+        name: str | None = None,
+        *,
+        others: str = "train",
     ) -> None:
+        if others not in ("train", "freeze"):
+            raise ValueError(f'others = {others!r}, but it must be "train" or "freeze".')
+        if (
+            others == "freeze"
+            and not isinstance(slices, SliceVariable | ShardedSlice)
+            and not slices
+        ):
+            raise ValueError('slices is empty, so with others="freeze" nothing would be trained.')
         inner = keras.optimizers.get(inner)
         if isinstance(inner, keras.optimizers.LossScaleOptimizer):
             raise ValueError("Put the LossScaleOptimizer around the SliceOptimizer, not inside it.")
@@ -121,7 +138,7 @@ class SliceOptimizer(Wrapper, KeepsState):
                 raise TypeError(f"slices[{i}] must be a SliceVariable, but is {part!r}.")
         super().__init__(learning_rate=0.0, name=name)
         self.inner_optimizer = inner
-        self._plan = _Plan(slices)
+        self._plan = _Plan(slices, others)
         if not any(isinstance(part, dict) for part in slices):
             self._group()
 
@@ -141,7 +158,9 @@ class SliceOptimizer(Wrapper, KeepsState):
         return tf_names.unique_id(variable)
 
     def _parts(self, weight: AnyVariable) -> list[Any]:
-        return self._plan.by_weight.get(self._var_key(weight), [weight])
+        """What is trained of `weight`: its slices, itself, or nothing."""
+        whole = self._plan.others == "train" or isinstance(weight, SliceVariable)
+        return self._plan.by_weight.get(self._var_key(weight), [weight] * whole)
 
     def build(self, variables: Sequence[AnyVariable]) -> None:
         """Builds `inner` for the slices, and for the `variables` that have none."""
@@ -190,7 +209,7 @@ class SliceOptimizer(Wrapper, KeepsState):
         for given, weight in zip(grads, weights, strict=True):
             own = self._parts(weight)
             variables += own
-            if given is None or own[0] is weight:
+            if given is None or not own or own[0] is weight:
                 parts += [given] * len(own)
                 continue
             grad = _checked(given, weight, own[0].device, checks)
@@ -265,6 +284,7 @@ class SliceOptimizer(Wrapper, KeepsState):
             "name": self.name,
             "inner": keras.optimizers.serialize(self.inner_optimizer),
             "slices": [describe(part) for part in self._plan.slices],
+            "others": self._plan.others,
             "weights": list(map(dataclasses.astuple, known)),
         }
 
@@ -272,7 +292,9 @@ class SliceOptimizer(Wrapper, KeepsState):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> SliceOptimizer:
         """Undoes `get_config`. The slices are made when the optimizer is built."""
         inner = keras.optimizers.deserialize(config["inner"], custom_objects)
-        optimizer = cls(inner, config["slices"], config["name"])
+        optimizer = cls(
+            inner, config["slices"], config["name"], others=config.get("others", "train")
+        )
         optimizer._plan.saved_weights = list(map(Weight.from_json, config.get("weights", [])))
         return optimizer
 

@@ -1,0 +1,1 @@
+"""Fine-tuning a whole model: choosing its slices, explaining their cost, and shipping them."""
