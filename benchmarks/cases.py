@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import tf_sparse_ops as tso
-from benchmarks import bare_loop, peers
+from benchmarks import bare_loop, fine_tuning, peers
 from benchmarks import contenders as tf_side
 from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Rows
 
@@ -92,6 +94,36 @@ def _exact(work: Rows) -> Case:
     return Case(local, targets={"ours_lazy": 0.5, "keras": 50})
 
 
+def _fine_tuning(shrink: int) -> dict[str, Case]:
+    width, rows, cases = max(2048 // shrink, 32), 50_257 // shrink, {}
+    keys = {
+        "rows": np.s_[:16],
+        "columns": np.s_[:, np.random.default_rng(0).permutation(width)[:16]],
+    }
+    for (name, key), xla in itertools.product(keys.items(), (False, True)):
+        make = call(fine_tuning.dense_layers, width, xla=xla)
+        local = {
+            "ours": call(make, fine_tuning.of_each_kernel(key)),
+            "floor": call(make, fine_tuning.first_bias),
+            "keras_lora": call(make, None),
+        }
+        targets = {"floor": 1 / 1.1, "keras_lora": 1.5}
+        cases[f"dense_{name}{'_xla' * xla}"] = Case(local, targets=targets)
+    tied, each = call(fine_tuning.tied_table, rows), call(fine_tuning.per_example, width // 2)
+    return cases | {
+        "tied_new_rows": Case(
+            {
+                "ours": call(tied, fine_tuning.last_rows),
+                "floor": call(tied, fine_tuning.first_bias),
+            },
+            targets={"floor": 1 / 1.1},
+        ),
+        "per_example_columns": Case(
+            {"ours": call(each, sliced=True), "whole_kernel": call(each, sliced=False)}
+        ),
+    }
+
+
 def main_cases(shrink: int = 1) -> dict[str, Case]:
     """The cases with targets. `shrink` divides their sizes."""
     uniform = Rows(1_000_000 // shrink, count=16_384 // shrink)
@@ -143,6 +175,7 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
         "train_on_batch": _train_on_batch(uniform.rows, xla=False),
         "train_on_batch_xla": _train_on_batch(uniform.rows, xla=True),
         "exact_step": _exact(uniform),
+        **_fine_tuning(shrink),
     }
 
 

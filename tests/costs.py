@@ -19,34 +19,42 @@ def largest_in(graph, args, skip=()):
     return max(size for op, size in outputs_of(graph, args) if op not in skip)
 
 
+def cpu_of(device):
+    """Replicas must stay apart, or their collective ops would wait for each other for ever."""
+    return device and f"/CPU:{int(device.endswith('CPU:1'))}"
+
+
 def outputs_of(graph, args):
     """The type of each op that runs, in branches and loops too, with the size of each output."""
     definition = graph.as_graph_def()
     for nodes in [definition.node, *(f.node_def for f in definition.library.function)]:
         for node in nodes:
-            node.device = ""
-    values = [(value, None) for value in args]
+            node.device = cpu_of(node.device)
+    values = [(value, None, "") for value in args]
     deferred = tf.nest.flatten([get() for get in graph.deferred_external_captures])
     for outside, inside in [
         *graph.captures,
         *zip(deferred, graph.deferred_internal_captures, strict=True),
     ]:
         if outside.dtype != tf.resource:
-            values.append((outside, None))
+            values.append((outside, None, ""))
             continue
         dtype = tf.as_dtype(get_eager_safe_handle_data(inside).shape_and_type[0].dtype)
         with tf.device(outside.device):
-            values.append((tf.raw_ops.ReadVariableOp(resource=outside, dtype=dtype), dtype))
-    values = [(value.numpy(), dtype) for value, dtype in values]
+            value = tf.raw_ops.ReadVariableOp(resource=outside, dtype=dtype)
+        values.append((value, dtype, cpu_of(outside.device)))
+    values = [(value.numpy(), *rest) for value, *rest in values]
 
-    config, metadata = v1.ConfigProto(device_count={"GPU": 0}), v1.RunMetadata()
+    config, metadata = v1.ConfigProto(device_count={"CPU": 2, "GPU": 0}), v1.RunMetadata()
+    config.allow_soft_placement, config.operation_timeout_in_ms = True, 30_000
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
     with tf.Graph().as_default(), v1.Session(config=config) as session:
-        inputs = [
-            tf.constant(value) if dtype is None else tf.Variable(value, shape=tf.TensorShape(None))
-            for value, dtype in values
-        ]
+        inputs = []
+        for value, dtype, device in values:
+            with tf.device(device):
+                anything = tf.TensorShape(None)
+                inputs.append(tf.Variable(value, shape=anything) if dtype else tf.constant(value))
         session.run(v1.global_variables_initializer())
         tensors = [getattr(x, "handle", x) for x in inputs]
         ends = tf.graph_util.import_graph_def(

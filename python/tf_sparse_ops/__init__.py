@@ -2,7 +2,18 @@
 
 from tf_sparse_ops import compat, layers, optimizers, raw_ops
 from tf_sparse_ops._gradients import of_ops  # noqa: F401
+from tf_sparse_ops._private.costs import CostWarning
 from tf_sparse_ops._private.library import library_path
+from tf_sparse_ops._tuning.explaining import explain
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 
-__all__ = ["SliceVariable", "compat", "layers", "library_path", "optimizers", "raw_ops"]
+__all__ = [
+    "CostWarning",
+    "SliceVariable",
+    "compat",
+    "explain",
+    "layers",
+    "library_path",
+    "optimizers",
+    "raw_ops",
+]

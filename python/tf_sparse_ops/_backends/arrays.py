@@ -21,6 +21,13 @@ def move_axis(tensor: tf.Tensor, source: int, destination: int) -> tf.Tensor:
         return tensor
     order = [axis for axis in range(tensor.shape.rank) if axis != source]
     order.insert(destination, source)
+    return transpose(tensor, order)
+
+
+def transpose(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
+    """`tf.transpose`, skipped where it would change nothing."""
+    if order == sorted(order):
+        return tensor
     if not avoids_transposes():
         return tf.transpose(tensor, order)
     sizes, places = sizes_of(tensor), 0

@@ -14,7 +14,7 @@ from tf_sparse_ops._backends.arrays import move_axis
 from tf_sparse_ops._backends.dtypes import float64, widen
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids, View
-from tf_sparse_ops._geometry.sizes import reshape
+from tf_sparse_ops._geometry.sizes import as_shape, reshape
 from tf_sparse_ops._private.aliases import TapeGradient, Transform
 
 # What replicas send to each other, and the function that makes a gradient of their sum.
@@ -116,10 +116,27 @@ class Rows(Gradient):
 
         def receive(total: tf.IndexedSlices) -> Rows:
             rows = Rows.of(total, sizes)
-            return Rows(move_axis(rows.values, 0, axis), dataclasses.replace(rows.ids, axis=axis))
+            ids = Ids(rows.ids.values, axis, rows.ids.skips_bad_ids or self.ids.skips_bad_ids)
+            return Rows(move_axis(rows.values, 0, axis), ids)
 
         values, ids = move_axis(self.values, axis, 0), tf.cast(self.ids.values, tf.int64)
         return tf.IndexedSlices(values, ids, tf.constant(sizes, tf.int64)), receive
+
+
+def standing_for(
+    gradient: Gradient, values: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]
+) -> tf.IndexedSlices:
+    """`values` at `ids`, for any optimizer. `sparse_form` finds `gradient`, which is equal."""
+    ids = tf.identity(ids)
+    ids._tso_form = (values, gradient, tuple(shape))
+    return tf.IndexedSlices(values, ids, as_shape(shape))
+
+
+def sparse_form(gradient: tf.IndexedSlices, shape: Sequence[int]) -> Gradient:
+    """The cheapest form of the checked gradient for a variable of `shape`."""
+    values, form, its_shape = getattr(gradient.indices, "_tso_form", (None, None, None))
+    unchanged = values is gradient.values and its_shape == tuple(shape)
+    return form if unchanged else Rows.of(gradient, shape)
 
 
 def all_reduce(gradients: Sequence[Gradient], shapes: Sequence[Sequence[int]]) -> list[Gradient]:

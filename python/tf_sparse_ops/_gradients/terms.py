@@ -116,7 +116,7 @@ def terms_of(gradient: TapeGradient) -> Terms:
     op = gradient.op if tf.is_symbolic_tensor(gradient) else None
     if op is None or op.control_inputs:  # Such as an assertion, which must not be passed by.
         return Terms([gradient])
-    if op.type in ("AddN", "Identity"):
+    if op.type in ("AddN", "Identity") and "_gradient_op_type" not in op.node_def.attr:
         return note(gradient, [x for term in op.inputs for x in terms_of(term).all])
     if op.type == "UnsortedSegmentSum" and op.inputs[1].shape.rank == 1:
         return terms_of(tf.IndexedSlices(op.inputs[0], op.inputs[1]))

@@ -33,9 +33,17 @@ def transfer(values: tf.Tensor, source: Region, target: Region) -> tf.Tensor:
         places = id_ops.locate(offsets, _offsets(source))
         flat = id_ops.segment_sum(tf.reshape(values, [-1]), places, sizes_of(offsets)[0], 0)
         return reshape(flat, target.shape)
+    return from_box(_move_box(values, source, target, range(len(target.ranges))), target)
 
+
+def transfer_rows(values: tf.Tensor, source: Region, target: Region) -> tf.Tensor:
+    """The same between two boxes, on all axes but the first, which stays that of `source`."""
+    return _move_box(values, source, target, range(1, len(target.ranges)))
+
+
+def _move_box(values: tf.Tensor, source: Region, target: Region, axes: range) -> tf.Tensor:
     moves = []
-    for axis in range(len(target.ranges)):
+    for axis in axes:
         have, want = source.coordinates(axis), target.coordinates(axis)
         if not (isinstance(have, range) and isinstance(want, range) and have == want):
             sizes = [len(x) if isinstance(x, range) else x.shape[0] for x in (have, want)]
@@ -47,7 +55,7 @@ def transfer(values: tf.Tensor, source: Region, target: Region) -> tf.Tensor:
         values = id_ops.segment_sum(
             values, id_ops.locate(want, id_ops.as_vector(have)), count, axis
         )
-    return from_box(values, target)
+    return values
 
 
 def first_copies(values: tf.Tensor, region: Region) -> tf.Tensor:

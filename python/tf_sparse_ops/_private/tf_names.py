@@ -169,3 +169,17 @@ def keep_with_graph(value: object) -> None:
     """Keeps `value` alive for as long as the function that is being traced."""
     for graph in enclosing_graphs():
         kept_by_graph("alive", graph)[id(value)] = value
+
+
+def is_captured_from_a_graph(placeholder: tf.Tensor) -> bool:
+    """Whether `placeholder` stands for a tensor that the graph around its own computes."""
+    captures = getattr(placeholder.graph, "captures", ())
+    return any(inner is placeholder and tf.is_symbolic_tensor(outer) for outer, inner in captures)
+
+
+def stand_ins(handle: tf.Tensor) -> Iterator[tf.Tensor]:
+    """What stands for `handle` in each function that is being traced and has used it."""
+    for graph in reversed(list(enclosing_graphs())):
+        handle = next((inner for outer, inner in graph.captures if outer is handle), None)
+        if handle is not None:
+            yield handle

@@ -19,9 +19,9 @@ from tf_sparse_ops._backends.dtypes import is_trainable
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._gradients import recording
+from tf_sparse_ops._gradients import cutting, recording
 from tf_sparse_ops._private import tf_names
-from tf_sparse_ops._private.aliases import AnyVariable, Op, Value
+from tf_sparse_ops._private.aliases import AnyVariable, Op, TapeGradient, Value
 from tf_sparse_ops._variables import pending, scatters, selections
 from tf_sparse_ops._variables.selections import Moving, Selection
 
@@ -70,7 +70,9 @@ def storage_of(parent: AnyVariable) -> tf.Variable:
     return variable
 
 
-def choose(parent: AnyVariable, key: Key, indices: Value | None, axis: int) -> Selection:
+def choose(
+    parent: AnyVariable, key: Key, indices: Value | None, axis: int, sparse_gradient: bool
+) -> Selection:
     """What the arguments of `SliceVariable` select."""
     if isinstance(parent, SliceCore):
         if parent._moving is not None:
@@ -83,7 +85,8 @@ def choose(parent: AnyVariable, key: Key, indices: Value | None, axis: int) -> S
         base = Region.whole(tuple(parent.shape))
     else:
         raise ValueError(f"{parent.name} has shape {parent.shape}, but a slice needs it all known.")
-    return selections.select(base, key, indices, axis)
+    selection = selections.select(base, key, indices, axis)
+    return selection.with_sparse_gradient() if sparse_gradient else selection
 
 
 def default_name(parent_name: str) -> str:
@@ -176,6 +179,11 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
         """What the slice selects of a tensor that is shaped like the root."""
         region = self._elements().region
         return id_padding.trim(recording.gather(tensor, region), region)
+
+    def _cut(self, gradient: TapeGradient, parts: int = 1) -> TapeGradient:
+        """The slice's gradient, from that of the whole weight, of which it is one of `parts`."""
+        region, sparse = self._elements().region, self._selection.sparse_gradient
+        return cutting.cut(gradient, region, weight_of(self), sparse=sparse, parts=parts)
 
     def _view(self) -> View:
         """The slice's elements, brought up to date."""

@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_ops._backends.views import View
-from tf_sparse_ops._gradients import cutting
 from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Op, TapeGradient
 from tf_sparse_ops._variables import pending
@@ -38,7 +37,7 @@ class _SliceGradient(tf_names.CompositeTensorGradient):
             )
         ):
             return gradient
-        return cutting.cut(gradient, value.slice._elements().region)
+        return value.slice._cut(gradient)
 
 
 class SliceHandle(tf_names.CompositeTensor):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends import id_ops, shape_checks
 from tf_sparse_ops._geometry import numpy_keys
 from tf_sparse_ops._geometry.numpy_keys import Key
-from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._geometry.region import GATHERED, Region
 from tf_sparse_ops._private.aliases import AnyVariable, Value
 
 
@@ -53,11 +53,24 @@ class Selection:
         moving: The moving set, if it is one.
         tensor_ids: For a region that was fixed by the value of a tensor, the moving set that the
             same arguments make where that value is not known, as in a `tf.function`.
+        sparse_gradient: Whether a sparse gradient of the parent stays sparse on the slice.
     """
 
     region: Region
     moving: Moving | None = None
     tensor_ids: Moving | None = None
+    sparse_gradient: bool = False
+
+    def with_sparse_gradient(self) -> Selection:
+        """The same elements, whose gradient stays a list of rows where the parent's is one."""
+        region, first = self.region, self.region.axes[:1]
+        by_ids = region.index_axes == (0,) and region.axes.count(GATHERED) == 1
+        if self.moving or not region.is_box or first != ((GATHERED,) if by_ids else (0,)):
+            raise ValueError(
+                "sparse_gradient=True needs a fixed slice whose first axis is rows of the parent, "
+                "with index arrays on one axis at most. A moving index set is sparse already."
+            )
+        return dataclasses.replace(self, sparse_gradient=True)
 
 
 def select(base: Region, key: Key, indices: Value | None, axis: int) -> Selection:

@@ -32,9 +32,10 @@ class ShardedSlice:
         indices: Value | None = None,
         axis: int = 0,
         name: str | None = None,
+        sparse_gradient: bool = False,
     ) -> None:
         shards = storage_of(parent).variables
-        selection = choose(parent, key, indices, axis)
+        selection = choose(parent, key, indices, axis, sparse_gradient)
         region, moving = selection.region, selection.moving
         if (
             moving is not None
@@ -58,7 +59,11 @@ class ShardedSlice:
             if len(places):
                 self._places.append(places)
                 self.variables.append(
-                    slice_type(shard, Selection(part), name=name and f"{name}/part_{number}")
+                    slice_type(
+                        shard,
+                        Selection(part, sparse_gradient=sparse_gradient),
+                        name=name and f"{name}/part_{number}",
+                    )
                 )
 
     def _within(self, region: Region, start: int, count: int) -> tuple[np.ndarray, Region]:

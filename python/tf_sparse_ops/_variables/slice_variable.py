@@ -39,6 +39,8 @@ class SliceVariable(ActsAsResourceVariable, VariableMethods):
             computed in a graph, makes a moving index set, which follows its value.
         axis: The axis for `indices`.
         name: The slice's name. By default it is derived from the parent's.
+        sparse_gradient: Whether a sparse gradient of the parent, as from a lookup, stays sparse on
+            the slice. Our optimizers then change only the rows in it. By default it is made dense.
     """
 
     @classmethod
@@ -63,9 +65,10 @@ class SliceVariable(ActsAsResourceVariable, VariableMethods):
         indices: Value | None = None,
         axis: int = 0,
         name: str | None = None,
+        sparse_gradient: bool = False,
     ) -> None:
         storage_of(parent)  # Raises for what is no variable, before its shape is asked for.
-        super().__init__(parent, choose(parent, key, indices, axis), name)
+        super().__init__(parent, choose(parent, key, indices, axis, sparse_gradient), name)
         stock_ops.install()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,12 +100,13 @@ class MirroredSlice(tf_names.MirroredVariable, SliceVariable):
         indices: Value | None = None,
         axis: int = 0,
         name: str | None = None,
+        sparse_gradient: bool = False,
     ) -> None:
         storage = storage_of(parent)
         if storage.synchronization == tf.VariableSynchronization.ON_READ:
             raise ValueError(f"{storage.name} is synchronized on read, so it cannot be trained.")
         name = name or default_name(parent.name)
-        selection = choose(parent, key, indices, axis)
+        selection = choose(parent, key, indices, axis, sparse_gradient)
         copies = [SliceVariable(replica, selection, name=name) for replica in storage.values]
         self._parent = parent
         self._number = copies[0]._number

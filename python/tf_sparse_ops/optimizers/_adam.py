@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,20 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._gradients.forms import Gradient
-from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private import costs
+from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.exact import ExactTable
 from tf_sparse_ops._tables.table import table_of
+from tf_sparse_ops._variables.core import SliceCore, weight_of
 from tf_sparse_ops.optimizers._base import FusedOptimizer, register
 from tf_sparse_ops.optimizers._family import betas
 from tf_sparse_ops.optimizers._state import Trained
 
 _USE_LAZY = 'or use sparse_mode="lazy".'
+_DENSE_SLICE = costs.Cost(
+    "In exact mode a slice takes a dense step.", f"Train the whole table, {_USE_LAZY}"
+)
 
 
 def _exact_table(variable: AnyVariable) -> ExactTable | None:
@@ -62,6 +68,14 @@ class _FusedAdam(FusedOptimizer):
                 f"Exact mode needs plain numbers for the betas and epsilon, {_USE_LAZY}"
             )
         return settings
+
+    def _prepare(self, given: TapeGradient, variable: AnyVariable) -> Gradient:
+        is_sparse = isinstance(variable, SliceCore) and variable._selection.sparse_gradient
+        if self.sparse_mode == "exact" and is_sparse and isinstance(given, tf.IndexedSlices):
+            if math.prod(variable.shape) >= costs.LARGE:
+                costs.report(weight_of(variable), _DENSE_SLICE)
+            given = tf.convert_to_tensor(given)
+        return super()._prepare(given, variable)
 
     def _build(self, variables: list[AnyVariable]) -> None:
         self._check_mode()

@@ -21,7 +21,7 @@ from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import OptimizerState, label
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops._variables.core import SliceCore, moving_of
-from tf_sparse_ops.optimizers import _eager_ids, _preparation, _refusals
+from tf_sparse_ops.optimizers import _eager_ids, _preparation, _refusals, _table_costs
 from tf_sparse_ops.optimizers._accumulation import Accumulator
 from tf_sparse_ops.optimizers._averages import Average, Clock
 from tf_sparse_ops.optimizers._checkpoints import KeepsState
@@ -173,8 +173,10 @@ class FusedOptimizer(KeepsState):
         pairs = [(g, v) for g, v in pairs if not _is_scale(v)]
         variables = [_eager_ids.known_form(v, self, self._state, self._rebuild) for _, v in pairs]
         trained = list(map(self._find, variables))
-        gradients = list(map(_preparation.normalize, [g for g, _ in pairs], variables))
+        gradients = list(map(self._prepare, [g for g, _ in pairs], variables))
         checks = self._check(trained, gradients, variables)
+        for given, variable in pairs:
+            _table_costs.check(variable, given)
         self._state.was_traced |= not tf.executing_eagerly()
 
         if self.loss_scale_factor is not None:
@@ -188,7 +190,9 @@ class FusedOptimizer(KeepsState):
         for one, gradient, (given, _) in zip(trained, gradients, pairs, strict=True):
             if (ids := gradient.ids) is not None:
                 size, device = one.variable.shape[ids.axis], replicas.local(one.variable).device
-                checks += [id_ops.checked(ids.values, size, device), gradient.values]
+                checks.append(gradient.values)
+                if not ids.skips_bad_ids:
+                    checks.append(id_ops.checked(ids.values, size, device))
             elif not (isinstance(given, tf.Tensor) and given.shape.is_fully_defined()):
                 checks.append(gradient.values)
         calls = OptimizerState(self).calls
@@ -224,6 +228,9 @@ class FusedOptimizer(KeepsState):
         if missing:
             warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=2)
         return [(g, v) for g, v in pairs if g is not None]
+
+    def _prepare(self, given: TapeGradient, variable: AnyVariable) -> Gradient:
+        return _preparation.normalize(given, variable)
 
     def _find(self, variable: AnyVariable) -> Trained:
         trained = self._state.trained.get(self._var_key(variable))

@@ -15,6 +15,7 @@ from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops.optimizers._base import register
 from tf_sparse_ops.optimizers._checkpoints import KeepsState
+from tf_sparse_ops.optimizers._slice_optimizer import SliceOptimizer
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 
@@ -51,6 +52,25 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         with tf_names.creation_scope(), self._without_state():
             super().build(var_list)
             self._load_scale(self.__dict__.pop("_waiting_scale", ()))
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(
+        self,
+        grads: Sequence[TapeGradient | None],
+        trainable_variables: Sequence[AnyVariable] | None = None,
+    ) -> None:
+        """Unscales and applies the gradients if they are finite, and adapts the scale."""
+        inner = self.inner_optimizer
+        if not isinstance(inner, SliceOptimizer) or len(grads) == 0:
+            super().apply(grads, trainable_variables)
+            return
+        if not self.built and trainable_variables is not None:
+            with keras.name_scope(self.name, caller=self):
+                self.build(trainable_variables)
+        # A look at the gradients of whole weights would keep them in the graph.
+        parts, variables, checks = inner._cut(grads, trainable_variables)
+        with tf.control_dependencies([tf.group(checks)]):
+            super().apply(parts, variables)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Multiplies by the scale, which before `build` may be one that was loaded."""

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends import shape_checks
 from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, is_trainable, to_reals, widen
 from tf_sparse_ops._gradients import terms
-from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
+from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows, sparse_form
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient, Transform
 from tf_sparse_ops._variables.core import moving_of
@@ -52,7 +52,7 @@ def normalize(given: TapeGradient, variable: AnyVariable) -> Gradient:
     elif terms.is_dense(given):
         gradient = Dense(checked_dense(given, variable))
     else:
-        gradient = Rows.of(given, tuple(variable.shape))
+        gradient = sparse_form(given, tuple(variable.shape))
 
     def convert(values: tf.Tensor) -> tf.Tensor:
         if values.dtype.is_complex and not dtype.is_complex:

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops, shape_checks
+from tf_sparse_ops._backends import id_ops
 from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._gradients import cutting, terms
+from tf_sparse_ops._gradients import terms
 from tf_sparse_ops._gradients.forms import Rows
 from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
@@ -22,7 +22,7 @@ from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.selections import Selection
 from tf_sparse_ops._variables.sharded import ShardedSlice
 from tf_sparse_ops._variables.slice_variable import SliceVariable
-from tf_sparse_ops.optimizers import _identity, _refusals
+from tf_sparse_ops.optimizers import _identity, _refusals, _table_costs
 from tf_sparse_ops.optimizers._base import inherit_exclusions, register
 from tf_sparse_ops.optimizers._checkpoints import KeepsState
 from tf_sparse_ops.optimizers._identity import Weight
@@ -88,7 +88,8 @@ def _revive(
                 f"{region.parent_shape}, which is not among the trainable weights. Load with "
                 "compile=False and compile anew."
             )
-        return SliceVariable(weights[found[0]], Selection(region), name=config["name"])
+        selection = Selection(region, sparse_gradient=config.get("sparse_gradient", False))
+        return SliceVariable(weights[found[0]], selection, name=config["name"])
 
     return [revive(config) if isinstance(config, dict) else config for config in configs]
 
@@ -198,7 +199,15 @@ class SliceOptimizer(Wrapper, KeepsState):
         trainable_variables: Sequence[AnyVariable] | None = None,
     ) -> None:
         """Takes gradients for whole weights, and passes on the parts that are trained."""
-        weights = self._plan.weights if trainable_variables is None else list(trainable_variables)
+        parts, variables, checks = self._cut(grads, trainable_variables)
+        with tf.control_dependencies([tf.group(checks)]):
+            self.inner_optimizer.apply(parts, variables)
+
+    def _cut(
+        self, grads: Sequence[TapeGradient | None], weights: Sequence[AnyVariable] | None
+    ) -> tuple[list[TapeGradient | None], list[AnyVariable], list[tf.Tensor]]:
+        """The gradients of what is trained, what that is, and ops that raise for a bad gradient."""
+        weights = self._plan.weights if weights is None else list(weights)
         if len(grads) != len(weights):
             raise ValueError(f"Got {len(grads)} gradients for {len(weights)} variables.")
         _refusals.check_overrides(self)
@@ -213,9 +222,12 @@ class SliceOptimizer(Wrapper, KeepsState):
                 parts += [given] * len(own)
                 continue
             grad = _checked(given, weight, own[0].device, checks)
-            parts += [cutting.cut(grad, part._elements().region) for part in own]
-        with tf.control_dependencies([tf.group(checks)]):
-            self.inner_optimizer.apply(parts, variables)
+            _table_costs.check(weight, grad, is_sliced=True)
+            cuts = [part._cut(grad, len(own)) for part in own]
+            parts += cuts
+            if not isinstance(grad, tf.IndexedSlices) and not grad.shape.is_fully_defined():
+                checks += [cut for cut in cuts if isinstance(cut, tf.Tensor)]  # They check it.
+        return parts, variables, checks
 
     def apply_gradients(self, grads_and_vars: Any) -> Any:
         """`apply` for pairs of gradient and weight. Returns the number of steps taken."""
@@ -278,6 +290,7 @@ class SliceOptimizer(Wrapper, KeepsState):
                 "path": label(weight_of(part)),
                 "position": positions.get(self._var_key(weight_of(part))),
                 "region": part._region.to_config(),
+                "sparse_gradient": part._selection.sparse_gradient,
             }
 
         return {
@@ -313,7 +326,4 @@ def _checked(
     grad = tf.convert_to_tensor(grad, dtype_hint=tf.as_dtype(weight.dtype))
     if not grad.shape.is_compatible_with(shape):
         raise ValueError(f"The gradient has shape {grad.shape}, but {label(weight)} has {shape}.")
-    if not grad.shape.is_fully_defined():
-        grad = shape_checks.ensure(grad, shape)
-        checks.append(grad)
     return grad

@@ -1,0 +1,194 @@
+"""Says what a training step of a model would do to each weight, and what that would cost."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_ops._gradients import terms
+from tf_sparse_ops._private import costs, tf_names, versions
+from tf_sparse_ops._private.aliases import Optimizer, TapeGradient
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._variables.core import SliceCore, moving_of
+from tf_sparse_ops.optimizers import LossScaleOptimizer, SliceOptimizer, _table_costs
+from tf_sparse_ops.optimizers._base import FusedOptimizer
+from tf_sparse_ops.optimizers._preparation import target_of
+
+_PROBE_SHAPE = (5, 7)
+_STOCK_SCALING = costs.Cost(
+    "Keras's LossScaleOptimizer looks at all of its gradient.",
+    "Wrap the optimizer in tso.optimizers.LossScaleOptimizer before compiling.",
+)
+_STOCK_SWEEP = costs.Cost(
+    "Its gradient is sparse, but this stock optimizer sweeps the whole table.",
+    "Use the optimizer of the same name in tso.optimizers.",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightReport:
+    """What a step does to one weight.
+
+    Attributes:
+        path: The weight's path.
+        size: How many elements it has.
+        trained: How many of them are trained.
+        gradient: The form of its gradient: "dense", "part", "rows" or "none".
+        update: How it is updated, such as "fused, lazy".
+        state_bytes: The size of its optimizer state.
+        notes: Each piece of work of the weight's size, with its cause and remedy, and other advice.
+    """
+
+    path: str
+    size: int
+    trained: int
+    gradient: str
+    update: str
+    state_bytes: int
+    notes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A line for each trainable weight. Print it, or look a weight up by its path."""
+
+    weights: tuple[WeightReport, ...]
+
+    def __getitem__(self, path: str) -> WeightReport:
+        return {weight.path: weight for weight in self.weights}[path]
+
+    def __iter__(self) -> Iterator[WeightReport]:
+        return iter(self.weights)
+
+    def __str__(self) -> str:
+        rows = [("Weight", "Trained", "Gradient", "Update", "State, bytes")]
+        rows += [
+            (w.path, f"{w.trained:,} of {w.size:,}", w.gradient, w.update, f"{w.state_bytes:,}")
+            for w in self
+        ]
+        trained, size, state = (
+            sum(getattr(w, name) for w in self) for name in ("trained", "size", "state_bytes")
+        )
+        rows.append(("Total", f"{trained:,} of {size:,}", "", "", f"{state:,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, *(f"{w.path}: {note}" for w in self for note in w.notes)])
+
+    __repr__ = __str__
+
+
+def explain(model: keras.Model, x: Any, y: Any = None) -> Report:
+    """Reports how a step of `fit` would train each weight. It only traces, and changes no state.
+
+    >>> model = keras.Sequential([keras.Input([64]), keras.layers.Dense(32, name="hidden")])
+    >>> rows = tso.SliceVariable(model.layers[0].kernel, np.s_[:4])
+    >>> model.compile(tso.optimizers.SliceOptimizer(tso.optimizers.Adam(), [rows]), loss="mse")
+    >>> kernel, _ = tso.explain(model, np.ones((2, 64)), np.ones((2, 32)))
+    >>> kernel.trained, kernel.gradient, kernel.update, kernel.state_bytes
+    (128, 'part', 'fused', 1024)
+
+    Args:
+        model: A Keras 3 model that is built and compiled.
+        x: A batch of inputs, or a `tf.data.Dataset` of batches.
+        y: Its targets, unless `x` is a dataset or the loss needs none.
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"model must be a Keras 3 model, but is of type {type(model).__name__}.")
+    if not model.built or getattr(model, "optimizer", None) is None:
+        raise ValueError("explain needs a model that is built and compiled with an optimizer.")
+    batch = next(iter(x)) if isinstance(x, tf.data.Dataset) else (x, y)
+    reports: list[WeightReport] = []
+
+    def step() -> None:
+        inputs, targets, importance = tf.nest.map_structure(
+            _as_tensor, keras.utils.unpack_x_y_sample_weight(batch)
+        )
+        with tf.GradientTape() as tape:
+            outputs = model(inputs, training=True)
+            loss = model.compute_loss(inputs, targets, outputs, importance)
+        weights = model.trainable_weights
+        pairs = zip(weights, tape.gradient(loss, weights), strict=True)
+        reports[:] = [_report(weight, gradient, model.optimizer) for weight, gradient in pairs]
+
+    tf.function(step).get_concrete_function()
+    # A function that is being traced may not make the variables that this takes.
+    sizes = [_state_bytes(weight, model.optimizer) for weight in model.trainable_weights]
+    pairs = zip(reports, sizes, strict=True)
+    return Report(tuple(dataclasses.replace(one, state_bytes=size) for one, size in pairs))
+
+
+def _as_tensor(value: Any) -> Any:
+    return tf.constant(value) if isinstance(value, np.ndarray) else value
+
+
+@tf.autograph.experimental.do_not_convert
+def _report(
+    weight: keras.Variable, given: TapeGradient | None, optimizer: Optimizer
+) -> WeightReport:
+    is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    scales_whole = is_scaled and not isinstance(optimizer, LossScaleOptimizer)
+    parts, optimizer = _trained_parts(weight, optimizer)
+    size = math.prod(weight.shape)
+    if not parts or given is None:
+        return WeightReport(label(weight), size, 0, "none", "none", 0)
+
+    is_sliced, is_ours = isinstance(parts[0], SliceCore), isinstance(optimizer, FusedOptimizer)
+    with costs.collecting() as found:
+        _table_costs.check(weight, given, is_sliced=is_sliced)
+        gradients = [part._cut(given, len(parts)) for part in parts] if is_sliced else [given]
+        is_sparse = any(map(moving_of, parts)) or not all(map(terms.is_dense, gradients))
+        if scales_whole and (is_sliced or is_sparse):
+            costs.report(weight, _STOCK_SCALING)
+        if is_sparse and not is_ours and _sweeps(optimizer):
+            costs.report(weight, _STOCK_SWEEP)
+    notes = list(map(str, found.get(tf_names.unique_id(weight), [])))
+
+    update = "fused" if is_ours else "stock ops"
+    if is_ours and is_sparse:
+        update += ", " + getattr(optimizer, "sparse_mode", "lazy")
+    trained = sum(math.prod(target_of(part).shape) for part in parts)
+    form = "rows" if is_sparse else "part" if is_sliced and not notes else "dense"
+    return WeightReport(label(weight), size, trained, form, update, 0, tuple(notes))
+
+
+def _trained_parts(weight: keras.Variable, optimizer: Optimizer) -> tuple[list[Any], Optimizer]:
+    """What is trained of `weight`, and the innermost optimizer, which updates that."""
+    parts = [weight]
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        optimizer = optimizer.inner_optimizer
+    if isinstance(optimizer, SliceOptimizer):
+        parts, optimizer = optimizer._parts(weight), optimizer.inner_optimizer
+    if parts and versions.is_multi_optimizer(optimizer):
+        optimizer = optimizer._optimizer_map(parts[0])
+    return parts, optimizer
+
+
+def _sweeps(optimizer: Optimizer) -> bool:
+    """Whether a stock optimizer touches every row of a table. Only plain SGD does not."""
+    is_plain = isinstance(optimizer, keras.optimizers.SGD) and not optimizer.momentum
+    return not is_plain or bool(optimizer.weight_decay or optimizer.use_ema)
+
+
+def _state_bytes(weight: keras.Variable, optimizer: Optimizer) -> int:
+    """What a copy of the optimizer makes for a small matrix, scaled to what is trained."""
+    parts, optimizer = _trained_parts(weight, optimizer)
+    if not parts:
+        return 0
+    twin, total = type(optimizer).from_config(optimizer.get_config()), 0
+    twin.build([keras.Variable("zeros", _PROBE_SHAPE, weight.dtype, name="probe")])
+    for slot in twin.variables:
+        for shape in (tuple(target_of(part).shape) for part in parts):
+            counts = {
+                _PROBE_SHAPE: shape,
+                _PROBE_SHAPE[:1]: shape[:1],
+                _PROBE_SHAPE[1:]: shape[-1:],
+            }
+            if (sizes := counts.get(tuple(slot.shape))) is not None:
+                total += math.prod(sizes) * tf.as_dtype(slot.dtype).size
+    return total
