@@ -59,7 +59,11 @@ def outputs_of(graph, args):
         tensors = [getattr(x, "handle", x) for x in inputs]
         ends = tf.graph_util.import_graph_def(
             definition,
-            {x.name: tensor for x, tensor in zip(graph.inputs, tensors, strict=True)},
+            {
+                name: tensor
+                for x, tensor in zip(graph.inputs, tensors, strict=True)
+                for name in (x.name, *[f"^{x.op.name}"] * bool(x.op._control_outputs))
+            },
             [op.name for op in [*graph.control_outputs, *(x.op for x in graph.outputs)]],
             name="copy",
         )

@@ -138,7 +138,7 @@ def test_v1_adam_on_a_scalar_slice_reaches_the_fused_op():
         session.run(op)
         assert_close(session.run(big), [2.001, 3, 4], 1e-6)
         assert [optimizer.get_slot(x, name).shape for name in ("m", "v")] == [(), ()]
-        assert "ResourceSliceApplyAdam" in {op.type for op in graph.get_operations()}
+        assert "ResourceSliceUpdateMany" in {op.type for op in graph.get_operations()}
 
 
 @pytest.mark.parametrize("graph_mode", [False, True])

@@ -93,3 +93,11 @@ def test_arbitrary_fields_never_abort_or_half_write(cpu, line, changes):
         return
     assert changes
     assert all((variable.numpy() == 1).all() for variable in variables)
+
+
+def test_eager_calls_that_differ_only_in_the_middle_of_a_long_line_stay_apart(device):
+    variable, padding = tf.Variable(tf.zeros([2])), " ".join(["slot_layout=region"] * 9)
+    for at in (0, 1):
+        line = f"Add var=0 grad=0 {padding} begin={at} end={at + 1} strides=1 {padding}"
+        update([variable], [tf.ones([1])], line)
+    assert variable.numpy().tolist() == [1, 1]

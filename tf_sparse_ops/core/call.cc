@@ -6,9 +6,6 @@
 namespace tso {
 namespace {
 
-// The arrays that an update may name beyond those of its rule's signature.
-constexpr std::string_view kOtherInputs = "indices weight_decay history ratios";
-
 // Removes and returns the part of `text` before `separator`.
 std::string_view Take(std::string_view& text, char separator) {
   const std::string_view first = text.substr(0, text.find(separator));
@@ -61,6 +58,7 @@ Status UpdateLine::ParseField(std::string_view name, std::string_view value, int
   if (name == "strides") return ParseList(name, value, &region.strides);
   if (name == "index_axes") return ParseList(name, value, &region.index_axes);
   if (name == "index_position") return ParseNumber(name, value, &region.index_position);
+  if (name == "rounding_seed") return ParseNumber(name, value, &spec_.rounding_seed);
   if (name == "region_shape") return ParseList(name, value, &region.region_shape.emplace());
   if (name == "var_shape") return ParseList(name, value, &spec_.var_shape.emplace());
   if (name == "slot_layout") {

@@ -21,6 +21,7 @@ struct Entries {
   int position_bits = 0;
   int64_t count = 0;
   bool may_repeat = false;  // If false, each entry stands alone, and they need not be sorted.
+  const int32_t* bag_of = nullptr;  // If the ids are in bags, the bag at each position.
 
   TSO_HOST_DEVICE uint64_t Pack(int64_t key, int64_t position) const {
     return static_cast<uint64_t>(key) << position_bits | position;
@@ -28,6 +29,9 @@ struct Entries {
   TSO_HOST_DEVICE int64_t Key(int64_t j) const { return words ? words[j] >> position_bits : j; }
   TSO_HOST_DEVICE int64_t Position(int64_t j) const {
     return words ? words[j] & ((uint64_t{1} << position_bits) - 1) : j;
+  }
+  TSO_HOST_DEVICE int64_t GradientRow(int64_t j) const {
+    return bag_of ? bag_of[Position(j)] : Position(j);
   }
   TSO_HOST_DEVICE bool IsFirst(int64_t j) const {
     return !may_repeat || j == 0 || Key(j - 1) != Key(j);
@@ -66,7 +70,7 @@ struct Entries {
   // Where the term of `level` at entry j starts: in the gradient for level 0, else in the sums.
   TSO_HOST_DEVICE int64_t TermOffset(const Region& region, int64_t outer_index, int64_t j,
                                      int level) const {
-    if (level == 0) return region.DenseOffset(outer_index, Position(j));
+    if (level == 0) return region.DenseOffset(outer_index, GradientRow(j));
     const int64_t tile = TilesBelow(level) + (j >> (kTileBits * level));
     return (outer_index * TilesBelow(kTileLevels + 1) + tile) * region.inner.count;
   }

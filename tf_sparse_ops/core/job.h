@@ -1,7 +1,9 @@
 // The work that a device is asked to do. Shapes and dtypes have been checked; ids have not.
 #pragma once
 
+#include "tf_sparse_ops/core/bags.h"
 #include "tf_sparse_ops/core/region.h"
+#include "tf_sparse_ops/core/rounding.h"
 #include "tf_sparse_ops/core/rule_list.h"
 
 namespace tso {
@@ -44,8 +46,29 @@ struct UpdateJob {
   // written. A skipped id gives zeros.
   Buffer preview;
 
+  // If set, `grad` has one row for each bag of ids. The region has no outer axis then.
+  Bags bags;
+
+  Rounding rounding;  // Of `var`.
+
+  // If set, slots that are not like the parent have `slot_rows` in place of the region's ids, and
+  // this tells the one for each id. That is how a slice takes a sparse gradient.
+  Buffer slot_indices;
+  int64_t slot_rows = 0;
+
+  TSO_HOST_DEVICE int64_t SlotRow(int64_t position) const {
+    if (!slot_indices.data) return position;
+    return Min(Max<int64_t>(slot_indices.GetInteger(position), 0), slot_rows - 1);
+  }
+
+  // Where an id's elements start in a slot that is not like the parent.
+  TSO_HOST_DEVICE int64_t SlotOffset(int64_t outer, int64_t position) const {
+    const int64_t rows = slot_indices.data ? slot_rows : region.ids;
+    return (outer * rows + SlotRow(position)) * region.inner.count;
+  }
+
   TSO_HOST_DEVICE int64_t RowSlotOffset(int64_t key, int64_t position) const {
-    return slots_like_parent ? region.first_row + key * region.row_step : position;
+    return slots_like_parent ? region.first_row + key * region.row_step : SlotRow(position);
   }
 };
 

@@ -21,6 +21,8 @@ TSO_HOST_DEVICE float Sqrt(float x) { return sqrtf(x); }
 TSO_HOST_DEVICE double Sqrt(double x) { return sqrt(x); }
 TSO_HOST_DEVICE float Abs(float x) { return fabsf(x); }
 TSO_HOST_DEVICE double Abs(double x) { return fabs(x); }
+TSO_HOST_DEVICE double Exp(double x) { return exp(x); }
+TSO_HOST_DEVICE double Log(double x) { return log(x); }
 TSO_HOST_DEVICE float Pow(float x, float y) { return powf(x, y); }
 TSO_HOST_DEVICE double Pow(double x, double y) { return pow(x, y); }
 

@@ -74,4 +74,14 @@ struct Region {
   }
 };
 
+// A region that serves only to check `ids` ids against `limit`.
+inline Region ListOfIds(int64_t ids, int64_t limit) {
+  Region region;
+  region.gathered = true;
+  region.ids = ids;
+  region.coordinates = 1;
+  region.limit[0] = region.keyed.count = limit;
+  return region;
+}
+
 }  // namespace tso

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "tf_sparse_ops/core/platform.h"
-#include "tf_sparse_ops/core/signature.h"
+#include "tf_sparse_ops/core/rules.h"
 
 namespace tso::rules {
 
@@ -31,6 +31,65 @@ struct RowwiseAdagrad {
   }
   TSO_HOST_DEVICE int64_t Passes(double) const { return 1; }
   TSO_HOST_DEVICE Element At(double step, int64_t) const { return {static_cast<Real>(step)}; }
+};
+
+template <typename Real>
+struct PartialRowwiseAdam {
+  static constexpr int kSlots = 1;
+  static constexpr RowState kRowState = RowState::kSquares;
+  static constexpr Signature kSignature{
+      "var m v beta1_power beta2_power lr beta1 beta2 epsilon grad", "",
+      "Adam, with one v per row, which averages mean(grad^2)"};
+  Adam<Real> adam;
+
+  struct Element {
+    Real step, rate;
+    TSO_HOST_DEVICE void operator()(Real& var, Real& m, Real grad) const {
+      m += (grad - m) * rate;
+      var -= step * m;
+    }
+  };
+
+  TSO_HOST_DEVICE PartialRowwiseAdam(double beta1_power, double beta2_power, double lr,
+                                     double beta1, double beta2, double epsilon)
+      : adam(beta1_power, beta2_power, lr, beta1, beta2, epsilon) {}
+  TSO_HOST_DEVICE double BeginRow(double& stored, Real mean_square) const {
+    Real v = stored;
+    v += (mean_square - v) * adam.rate2;
+    stored = v;
+    return adam.step / (Sqrt(v) + adam.epsilon);
+  }
+  TSO_HOST_DEVICE int64_t Passes(double) const { return 1; }
+  TSO_HOST_DEVICE Element At(double step, int64_t) const {
+    return {static_cast<Real>(step), adam.rate1};
+  }
+};
+
+// Adam whose bias correction goes by the number of updates that a row has had.
+template <typename Real>
+struct AdamPerRow {
+  static constexpr int kSlots = 2;
+  static constexpr RowState kRowState = RowState::kSteps;
+  static constexpr Signature kSignature{"var m v row_count lr beta1 beta2 epsilon grad"};
+  using Element = Adam<Real>;
+  Element adam;
+  double lr, log_beta1, log_beta2;
+
+  TSO_HOST_DEVICE AdamPerRow(double lr, double beta1, double beta2, double epsilon)
+      : adam(0, 0, lr, beta1, beta2, epsilon),
+        lr(lr),
+        log_beta1(Log(beta1)),
+        log_beta2(Log(beta2)) {}
+  TSO_HOST_DEVICE double BeginRow(double& count, Real) const {
+    count += 1;
+    return lr * Sqrt(1 - Exp(count * log_beta2)) / (1 - Exp(count * log_beta1));
+  }
+  TSO_HOST_DEVICE int64_t Passes(double) const { return 1; }
+  TSO_HOST_DEVICE Element At(double step, int64_t) const {
+    Element element = adam;
+    element.step = step;
+    return element;
+  }
 };
 
 // What the last steps of dense Adam did to a row that had no gradient in any of them.
@@ -97,6 +156,49 @@ struct AdamCatchUp {
       element.ratio[k] = term < history.terms ? history.ratios[term] : 1;
     }
     return element;
+  }
+};
+
+// AdamCatchUp, and then Adam as the step after `step`, in one pass over memory. `shrink` is the
+// share of a weight that this step's decay takes.
+template <typename Real>
+struct ExactAdam : AdamCatchUp<Real> {
+  using CatchUp = AdamCatchUp<Real>;
+  static constexpr Signature kSignature{
+      "var m v row_step step beta1_power beta2_power lr beta1 beta2 epsilon shrink grad", "", "",
+      /*rate=*/""};
+  Adam<Real> adam;
+  Real shrink;
+
+  // The last pass is Adam's. Each kind of pass gets a loop of its own.
+  struct Element {
+    typename CatchUp::Element catch_up;
+    Adam<Real> adam;
+    Real shrink;
+    bool is_last;
+
+    TSO_HOST_DEVICE bool IsCommonCase() const { return is_last; }
+    TSO_HOST_DEVICE void operator()(Real& var, Real& m, Real& v, Real grad) const {
+      if (!is_last) return catch_up(var, m, v, grad);
+      var -= shrink == 0 ? 0 : var * shrink;
+      adam(var, m, v, grad);
+    }
+  };
+
+  TSO_HOST_DEVICE ExactAdam(double step, double beta1_power, double beta2_power, double lr,
+                            double beta1, double beta2, double epsilon, double shrink)
+      : CatchUp(step, epsilon),
+        adam(beta1_power, beta2_power, lr, beta1, beta2, epsilon),
+        shrink(shrink) {}
+  TSO_HOST_DEVICE double BeginRow(double& row_step, Real) const {
+    const double gap = CatchUp::BeginRow(row_step, 0);
+    row_step = Max(row_step, this->step + 1);
+    return gap;
+  }
+  TSO_HOST_DEVICE int64_t Passes(double gap) const { return CatchUp::Passes(gap) + 1; }
+  TSO_HOST_DEVICE Element At(double gap, int64_t pass) const {
+    if (pass == CatchUp::Passes(gap)) return {{}, adam, shrink, true};
+    return {CatchUp::At(gap, pass), adam, shrink, false};
   }
 };
 

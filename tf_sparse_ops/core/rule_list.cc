@@ -15,7 +15,9 @@ std::string Field(std::string_view name, bool value) {
   return Field(name, std::string(value ? "true" : "false"));
 }
 
-void Append(std::string& list, const std::string& item) { list += list.empty() ? item : "," + item; }
+void Append(std::string& list, const std::string& item) {
+  list += list.empty() ? item : "," + item;
+}
 
 std::string ToJson(const RuleInfo& rule) {
   const Signature& signature = rule.signature;

@@ -34,7 +34,10 @@
   X(PowerSign)                        \
   X(Lion)                             \
   X(RowwiseAdagrad)                   \
+  X(PartialRowwiseAdam)               \
+  X(AdamPerRow)                       \
   X(AdamCatchUp)                      \
+  X(ExactAdam)                        \
   X(AverageCatchUp)
 // clang-format on
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tf_sparse_ops/core/bag_spec.h"
+
 namespace tso {
 namespace {
 
@@ -23,7 +25,8 @@ Status CheckRowSlot(const UpdateSpec& spec, std::string_view name, const Array& 
                           : CheckCompanion(name, slot.buffer.dtype, job.var.dtype));
   if (!region.gathered && parent.empty()) return CheckShape(name, slot.shape, {}, "var");
   if (!spec.slots_like_parent) {
-    return CheckShape(name, slot.shape, {region.ids}, "one number per row of the region");
+    const int64_t rows = job.slot_indices.data ? job.slot_rows : region.ids;
+    return CheckShape(name, slot.shape, {rows}, "one number per row of the region");
   }
   const std::vector<int64_t>& axes = spec.region.index_axes;
   if (!(axes.empty() || axes == Shape{0}) || region.coordinates != 1) {
@@ -32,9 +35,45 @@ Status CheckRowSlot(const UpdateSpec& spec, std::string_view name, const Array& 
   return CheckShape(name, slot.shape, {parent[0]}, "one number per row of var");
 }
 
-Status BindSlots(const UpdateSpec& spec, const FindArray& find, const Shape& shape,
-                 UpdateJob* job) {
+// With `slot_indices`, the first slot tells how many rows the slots have, and so their `shape`.
+Status BindSlotIndices(const UpdateSpec& spec, const FindArray& find, Shape* shape,
+                       UpdateJob* job) {
+  const Region& region = job->region;
+  const Array *indices = find("slot_indices"), *first;
+  if (!indices || spec.rule->Variables() == 1) return {};
+  TSO_RETURN_IF_ERROR(Require(find, Word(spec.rule->signature.inputs, 1), &first));
+  TSO_RETURN_IF_ERROR(CheckIsIds("slot_indices", indices->buffer.dtype));
+  TSO_RETURN_IF_ERROR(CheckShape("slot_indices", indices->shape, {region.ids}, "the list of ids"));
+  const int64_t width = spec.rule->slots > 0 ? region.outer.count * region.inner.count : 1;
+  job->slot_rows = first->Count() / std::max<int64_t>(width, 1);
+  if (spec.slots_like_parent || !region.gathered || job->slot_rows * width != first->Count() ||
+      (job->slot_rows == 0 && region.Count() > 0)) {
+    return InvalidArgument(
+        "slot_indices needs indices, slot_layout=region, and slots with some "
+        "rows of ",
+        width, " elements, but one has shape ", first->shape, ".");
+  }
+  job->slot_indices = indices->buffer;
+  *shape = first->shape;
+  return {};
+}
+
+// With `splits`, the gradient has a row for each bag, which changes its `shape`.
+Status BindGradientBags(const FindArray& find, Shape* shape, UpdateJob* job) {
+  const Region& region = job->region;
+  const Array* splits = find("splits");
+  if (!splits) return find("weights") ? InvalidArgument("weights needs splits.") : Status{};
+  if (!region.gathered || region.outer.count > 1 || shape->empty() || (*shape)[0] != region.ids) {
+    return InvalidArgument("splits needs indices that make the first axis of the region.");
+  }
+  TSO_RETURN_IF_ERROR(BindBags(*splits, find("weights"), region.ids, job->var.dtype, &job->bags));
+  (*shape)[0] = job->bags.count;
+  return {};
+}
+
+Status BindSlots(const UpdateSpec& spec, const FindArray& find, Shape shape, UpdateJob* job) {
   const RuleInfo& rule = *spec.rule;
+  TSO_RETURN_IF_ERROR(BindSlotIndices(spec, find, &shape, job));
   const Shape& parent = spec.var_shape ? *spec.var_shape : find("var")->shape;
   for (int i = 1; i < rule.Variables(); ++i) {
     const std::string_view name = Word(rule.signature.inputs, i);
@@ -75,11 +114,11 @@ Status BindHistory(const FindArray& find, rules::History* bound) {
   return {};
 }
 
-Status BindInputs(const UpdateSpec& spec, const FindArray& find, const Shape& shape,
-                  UpdateJob* job) {
+Status BindInputs(const UpdateSpec& spec, const FindArray& find, Shape shape, UpdateJob* job) {
   const RuleInfo& rule = *spec.rule;
   Arguments& arguments = job->arguments;
   Buffer* scalar = arguments.scalars;
+  TSO_RETURN_IF_ERROR(BindGradientBags(find, &shape, job));
   for (int i = rule.Variables(); i < CountWords(rule.signature.inputs); ++i) {
     const std::string_view name = Word(rule.signature.inputs, i);
     const Array* input;
@@ -94,6 +133,11 @@ Status BindInputs(const UpdateSpec& spec, const FindArray& find, const Shape& sh
   }
   if (const Array* decay = find("weight_decay")) {
     TSO_RETURN_IF_ERROR(BindScalar("weight_decay", *decay, &arguments.weight_decay));
+  }
+  if (const Array* step = find("rounding_step")) {
+    TSO_RETURN_IF_ERROR(CheckIsIds("rounding_step", step->buffer.dtype));
+    TSO_RETURN_IF_ERROR(BindScalar("rounding_step", *step, &job->rounding.step));
+    job->rounding.seed = spec.rounding_seed;
   }
   std::copy_n(spec.flags, kMaxFlags, arguments.flags);
   return rule.uses_history ? BindHistory(find, &arguments.history) : Status{};

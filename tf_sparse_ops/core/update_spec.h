@@ -17,10 +17,14 @@ struct UpdateSpec {
   bool slots_like_parent = false;
   bool skip_bad_ids = false;
   bool flags[kMaxFlags] = {};
+  int64_t rounding_seed = 0;
 };
 
-// Gives the array that the rule's signature calls `name`, or null. It is also asked for `indices`
-// and `weight_decay`, which may be absent, and for a catch-up's `history` and `ratios`.
+constexpr std::string_view kOtherInputs =
+    "indices slot_indices splits weights weight_decay rounding_step history ratios";
+
+// Gives the array that the rule's signature calls `name`, or null. It is also asked for those of
+// `kOtherInputs`, all of which may be absent but for a catch-up's `history` and `ratios`.
 using FindArray = std::function<const Array*(std::string_view name)>;
 
 // Whether this is a catch-up with an empty history. That changes nothing, and needs no slots.

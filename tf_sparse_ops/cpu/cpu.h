@@ -10,6 +10,7 @@
 namespace tso::cpu {
 
 Status Copy(const CopyJob& job, const Threads& threads);
+Status Pool(const BagJob& job, const Threads& threads);
 
 // Checks the ids of all jobs before it writes for any. Jobs on one variable run in their order,
 // and the others share the threads.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tf_sparse_ops/core/entries.h"
+#include "tf_sparse_ops/core/job.h"
 #include "tf_sparse_ops/cpu/scratch.h"
 #include "tf_sparse_ops/cpu/staging.h"
 #include "tf_sparse_ops/cpu/threads.h"
@@ -9,14 +10,21 @@
 
 namespace tso::cpu {
 
+// The entries as the gradient takes them: each alone, if the rule does not sum repeats.
+inline Entries AsSummed(Entries entries, const RuleInfo& rule) {
+  entries.may_repeat &= rule.sums_repeats;
+  return entries;
+}
+
 template <typename Real>
 class SummedGradient {
  public:
-  SummedGradient(const Region& region, const Entries& entries, const Buffer& grad)
-      : region_(region),
-        entries_(entries),
-        grad_(grad),
-        staging_(Staging<Real>::For(grad.dtype)),
+  SummedGradient(const UpdateJob& job, const Entries& entries)
+      : region_(job.region),
+        entries_(AsSummed(entries, InfoOf(job.rule))),
+        grad_(job.grad),
+        weights_(job.bags.weights.As<Real>()),
+        staging_(Staging<Real>::For(job.grad.dtype)),
         sums_staging_(Staging<Real>::For(kDTypeOf<Real>)) {}
 
   // Sums the tiles of frequent ids. Must come before Read.
@@ -32,11 +40,16 @@ class SummedGradient {
     return {};
   }
 
+  // Whether the gradient of the key whose first entry is `entry` can be used where it lies.
+  TSO_HOST_DEVICE bool IsInPlace(int64_t entry) const {
+    return grad_.dtype == kDTypeOf<Real> && !weights_ && entries_.IsLast(entry);
+  }
+
   // Elements [index, index + count) for the key whose first entry is `entry`. They are returned in
   // place where they can be, and otherwise in `block`.
   TSO_HOST_DEVICE const Real* Read(int64_t outer, int64_t entry, int64_t index, int64_t count,
                                    Real* block) const {
-    if (grad_.dtype == kDTypeOf<Real> && entries_.IsLast(entry)) {
+    if (IsInPlace(entry)) {
       return grad_.As<Real>() + entries_.TermOffset(region_, outer, entry, 0) + index;
     }
     Sum(outer, entry, index, count, block);
@@ -49,7 +62,7 @@ class SummedGradient {
       if (level == 0 && j + kPrefetchRows < entries_.count) {
         Prefetch(grad_, entries_.TermOffset(region_, outer, j + kPrefetchRows, 0) + index, count);
       }
-      Accumulate(level, entries_.TermOffset(region_, outer, j, level) + index, j == entry, block,
+      Accumulate(level, j, entries_.TermOffset(region_, outer, j, level) + index, j == entry, block,
                  count);
       j += Entries::TileSize(level);
     }
@@ -77,14 +90,18 @@ class SummedGradient {
       if (level == 1 && k + kPrefetchRows < kTileFanIn) {
         Prefetch(grad_, part(k + kPrefetchRows), count);
       }
-      Accumulate(level - 1, part(k), k == 0, sum, count);
+      Accumulate(level - 1, first + k, part(k), k == 0, sum, count);
     }
   }
 
-  void Accumulate(int level, int64_t at, bool first, Real* sum, int64_t count) const {
+  // `entry` matters only at level 0, for its weight.
+  void Accumulate(int level, int64_t entry, int64_t at, bool first, Real* sum,
+                  int64_t count) const {
     const Staging<Real>& staging = level == 0 ? staging_ : sums_staging_;
     const void* array = level == 0 ? grad_.data : sums_.get();
-    if (first) {
+    if (level == 0 && weights_) {
+      staging.add_scaled(array, at, weights_[entries_.Position(entry)], first, sum, count);
+    } else if (first) {
       staging.load(array, at, 1, sum, count);
     } else {
       staging.add(array, at, sum, count);
@@ -94,6 +111,7 @@ class SummedGradient {
   const Region& region_;
   const Entries entries_;
   const Buffer grad_;
+  const Real* const weights_;
   const Staging<Real> staging_, sums_staging_;
   Scratch<Real> sums_;
 };

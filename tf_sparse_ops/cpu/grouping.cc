@@ -67,6 +67,29 @@ Status CheckIds(const Region& region, const Buffer& indices) {
   return {};
 }
 
+Status CheckSplits(const Bags& bags, int64_t ids, bool skip_bad_ids) {
+  for (int64_t bag = 0, previous = 0; bag <= bags.count; ++bag) {
+    const int64_t split = bags.splits.GetInteger(bag);
+    const bool falls_short = bag == bags.count && split < ids && !skip_bad_ids;
+    if (split < previous || split > (bag == 0 ? 0 : ids) || falls_short) {
+      return InvalidArgument("splits[", bag, "] = ", split, ", but splits must rise from 0 to the ",
+                             ids, " ids.");
+    }
+    previous = split;
+  }
+  return {};
+}
+
+Status Grouping::AddBags(const Bags& bags) {
+  TSO_RETURN_IF_ERROR(bag_of_.Allocate(entries_.count));
+  for (int64_t bag = 0, position = 0; bag < bags.count; ++bag) {
+    const int64_t end = bag + 1 < bags.count ? bags.splits.GetInteger(bag + 1) : entries_.count;
+    while (position < end) bag_of_.get()[position++] = bag;
+  }
+  entries_.bag_of = bag_of_.get();
+  return {};
+}
+
 Status Grouping::Build(const Region& region, const Buffer& indices, bool skip_bad_ids, bool sort) {
   entries_.count = region.ids;
   if (region.Count() == 0) return skip_bad_ids ? Status{} : CheckIds(region, indices);
@@ -120,6 +143,7 @@ Status Grouping::Sort(int key_bits) {
     for (int64_t j = 0; j < count; ++j) to[next[from[j] >> shift & mask]++] = from[j];
     std::swap(words_, spare_);
   }
+  spare_ = {};
   entries_.words = words_.get();
   return {};
 }

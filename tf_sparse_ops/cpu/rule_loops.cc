@@ -37,7 +37,7 @@ template <typename Bound, typename Real>
 TSO_HOST_DEVICE void RunPasses(const Bound& bound, const Run<Real>& run) {
   for (int64_t pass = 0, passes = bound.Passes(run.context); pass < passes; ++pass) {
     const auto element = bound.At(run.context, pass);
-    if constexpr (kHasCommonCase<typename Bound::Rule>) {
+    if constexpr (kHasCommonCase<std::decay_t<decltype(element)>>) {
       if (element.IsCommonCase()) {
         Sweep(bound, element, run.arrays, run.grad, run.count);
         continue;
@@ -71,6 +71,12 @@ TSO_HOST_DEVICE void UpdateRuns(const void* storage, const Run<Real>* runs, int 
   }
 }
 
+template <typename Bound, typename Real = typename Bound::Real>
+TSO_HOST_DEVICE void UpdateRun(const void* storage, const Run<Real>& run) {
+  const Bound bound = *static_cast<const Bound*>(storage);
+  RunPasses(bound, run);
+}
+
 }  // namespace
 
 template <typename Real>
@@ -80,6 +86,7 @@ RuleLoop<Real>::RuleLoop(RuleId rule, const Arguments& arguments) {
     static_assert(sizeof(Bound) <= sizeof(bound_) && std::is_trivially_destructible_v<Bound>);
     new (bound_) Bound(arguments);
     update_ = PerIsa<UpdateRuns<Bound>>::Pick();
+    if constexpr (std::is_same_v<Real, float>) update_one_ = PerIsa<UpdateRun<Bound>>::Pick();
     if constexpr (Bound::kByRows) {
       begin_row_ = [](const void* bound, double& state, Real mean_square) {
         return static_cast<const Bound*>(bound)->rule.BeginRow(state, mean_square);

@@ -27,14 +27,18 @@ class RuleLoop {
   // Updates the runs in order, and prefetches each while it works on earlier ones.
   void Update(const Run<Real>* runs, int count) const { update_(bound_, runs, count); }
 
+  // The same for one run, without prefetching. For float only.
+  void UpdateOne(const Run<Real>& run) const { update_one_(bound_, run); }
+
   // For row rules only.
   double BeginRow(double& state, Real mean_square) const {
     return begin_row_(bound_, state, mean_square);
   }
 
  private:
-  alignas(8) unsigned char bound_[128];
+  alignas(8) unsigned char bound_[160];
   void (*update_)(const void*, const Run<Real>*, int);
+  void (*update_one_)(const void*, const Run<Real>&) = nullptr;
   double (*begin_row_)(const void*, double&, Real) = nullptr;
 };
 

@@ -50,25 +50,17 @@ struct Moves {
     const T* from = static_cast<const T*>(array) + at;
     for (int64_t i = 0; i < count; ++i) block[i] += from[i];
   }
-};
 
-// A fixed number of lanes keeps the order of the sum the same on every instruction set.
-template <typename Real>
-TSO_HOST_DEVICE Real SumSquares(const Real* block, int64_t count) {
-  constexpr int kLanes = 32 / sizeof(Real);
-  typedef Real Lanes __attribute__((vector_size(32)));
-  Lanes lanes = {};
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    Lanes values;
-    memcpy(&values, block + i, sizeof(values));
-    lanes += values * values;
+  static TSO_HOST_DEVICE void AddScaled(const void* array, int64_t at, Real scale, bool first,
+                                        Real* __restrict block, int64_t count) {
+    const T* from = static_cast<const T*>(array) + at;
+    if (first) {
+      for (int64_t i = 0; i < count; ++i) block[i] = scale * Real(from[i]);
+    } else {
+      for (int64_t i = 0; i < count; ++i) block[i] += scale * Real(from[i]);
+    }
   }
-  Real sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
-  for (; i < count; ++i) sum += block[i] * block[i];
-  return sum;
-}
+};
 
 #ifdef __x86_64__
 // Compilers do not find the float16 conversion instructions by themselves.
@@ -108,9 +100,13 @@ TSO_TARGET_AVX2 void AddHalves(const void* array, int64_t at, float* block, int6
 template <typename T, typename Real>
 Staging<Real> Make() {
   using M = Moves<T, Real>;
-  Staging<Real> staging{
-      PerIsa<M::Load>::Pick(), PerIsa<M::Store>::Pick(),        M::Gather, M::Scatter,
-      PerIsa<M::Add>::Pick(),  PerIsa<SumSquares<Real>>::Pick()};
+  Staging<Real> staging{PerIsa<M::Load>::Pick(),
+                        PerIsa<M::Store>::Pick(),
+                        M::Gather,
+                        M::Scatter,
+                        PerIsa<M::Add>::Pick(),
+                        PerIsa<M::AddScaled>::Pick(),
+                        PerIsa<SumSquares<Real>>::Pick()};
 #ifdef __x86_64__
   if constexpr (std::is_same_v<T, Half>) {
     if (ActiveIsa() != Isa::kBaseline) {

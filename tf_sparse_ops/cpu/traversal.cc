@@ -18,12 +18,6 @@ constexpr int kListedRuns = 128;
 constexpr int64_t kListedSums = 8 * kBlock;
 constexpr int64_t kShortestRun = 8;  // Shorter runs are batched, or they would not fill a vector.
 
-// The entries as the gradient takes them: each alone, if the rule does not sum repeats.
-Entries AsSummed(Entries entries, const RuleInfo& rule) {
-  entries.may_repeat &= rule.sums_repeats;
-  return entries;
-}
-
 template <typename Real>
 class TraversalIn final : public Traversal {
  public:
@@ -35,7 +29,9 @@ class TraversalIn final : public Traversal {
         arrays_(1 + info_.slots),
         stride_(region_.inner.RunStride()),
         loop_(job.rule, job.arguments),
-        gradient_(region_, AsSummed(entries, info_), job.grad),
+        gradient_(job, entries),
+        rounds_(job.rounding.AppliesTo(job.var.dtype)),
+        rounding_key_(rounds_ ? job.rounding.Key() : 0),
         in_batches_(!info_.by_rows && region_.inner.RunLength() < kShortestRun),
         bands_(region_) {
     bands_.outer.count = CeilDiv(region_.outer.count, kBand);
@@ -89,7 +85,6 @@ class TraversalIn final : public Traversal {
     alignas(64) Real sums[kListedSums], block[kBlock];
     int listed = 0;
     int64_t summed = 0;
-    const bool converts = info_.has_gradient && job_.grad.dtype != kDTypeOf<Real>;
     const int64_t ahead = PrefetchCount(region_.inner);
     ForEachRow(region_, begin, end, [&](const Row& row) {
       if (info_.by_rows && row.entry + kPrefetchRows < entries_.count) {
@@ -97,9 +92,10 @@ class TraversalIn final : public Traversal {
       }
       if (!Updates(row.entry)) return;
       const int64_t parent = region_.ParentOffset(row.outer, entries_.Key(row.entry));
-      const int64_t dense = region_.DenseOffset(row.outer, entries_.Position(row.entry));
+      const int64_t dense = job_.SlotOffset(row.outer, entries_.Position(row.entry));
+      const int64_t grad = entries_.TermOffset(region_, row.outer, row.entry, 0);
       const double context = info_.by_rows ? BeginRow(row, block) : 0;
-      const bool staged = converts || (info_.has_gradient && !entries_.IsLast(row.entry));
+      const bool staged = info_.has_gradient && !gradient_.IsInPlace(row.entry);
       ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
         const int64_t step = staged ? kBlock : length;
         for (int64_t i = 0; i < length; i += step) {
@@ -117,7 +113,7 @@ class TraversalIn final : public Traversal {
             gradient_.Sum(row.outer, row.entry, index + i, run.count, sums + summed);
             run.grad = sums + std::exchange(summed, summed + run.count);
           } else if (info_.has_gradient) {
-            run.grad = job_.grad.As<Real>() + dense + index + i;
+            run.grad = job_.grad.As<Real>() + grad + index + i;
           }
         }
       });
@@ -133,7 +129,7 @@ class TraversalIn final : public Traversal {
       if (region_.gathered && row.entry + kPrefetchRows < entries_.count) {
         PrefetchRow(row.outer, row.entry + kPrefetchRows, ahead);
       }
-      const int64_t dense = region_.DenseOffset(row.outer, entries_.Position(row.entry));
+      const int64_t dense = job_.SlotOffset(row.outer, entries_.Position(row.entry));
       if (!Updates(row.entry)) {
         for (int64_t i = row.begin; job_.preview.data && i < row.end; ++i) {
           job_.preview.Set(dense + i, 0);
@@ -157,15 +153,15 @@ class TraversalIn final : public Traversal {
   // What BeginRow reads.
   TSO_HOST_DEVICE void PrefetchRowState(int64_t outer, int64_t entry, int64_t count) const {
     if (!Updates(entry)) return;
-    const int64_t dense = region_.DenseOffset(outer, entries_.Position(entry));
-    if (info_.has_gradient) Prefetch(job_.grad, dense, count);
+    if (info_.has_gradient)
+      Prefetch(job_.grad, entries_.TermOffset(region_, outer, entry, 0), count);
     if (info_.by_rows) Prefetch(job_.row_slot, RowSlotOffset(entry), 1);
   }
 
   TSO_HOST_DEVICE void PrefetchRow(int64_t outer, int64_t entry, int64_t count) const {
     if (!Updates(entry)) return;
     PrefetchRowState(outer, entry, count);
-    const int64_t dense = region_.DenseOffset(outer, entries_.Position(entry));
+    const int64_t dense = job_.SlotOffset(outer, entries_.Position(entry));
     const int64_t parent = region_.ParentOffset(outer, entries_.Key(entry));
     for (int a = 0; a < arrays_; ++a) {
       Prefetch(array_[a].buffer, array_[a].dense ? dense : parent, count);
@@ -206,6 +202,7 @@ class TraversalIn final : public Traversal {
     if (job_.preview.data) {
       return array_[0].staging.store(job_.preview.data, dense, 1, values[0], count);
     }
+    for (int64_t i = 0; rounds_ && i < count; ++i) Round(values[0][i], parent + i * stride_);
     for (int a = 0; a < arrays_; ++a) {
       const Array& array = array_[a];
       if (array.in_place) continue;
@@ -214,10 +211,14 @@ class TraversalIn final : public Traversal {
     }
   }
 
+  TSO_HOST_DEVICE void Round(Real& value, int64_t offset) const {
+    value = RoundAtRandom(job_.var.dtype, value, rounding_key_, offset);
+  }
+
   // Elements from many short runs, with their places at the first outer index.
   struct Batch {
     int64_t size = 0, repeats = 0;
-    int64_t parent[kBlock], dense[kBlock];
+    int64_t parent[kBlock], dense[kBlock], grad[kBlock];
     struct Repeated {
       int64_t entry, index, place, count;
     } repeated[kBlock];
@@ -231,16 +232,18 @@ class TraversalIn final : public Traversal {
       if (!Updates(row.entry)) return;
       if (row.outer != band) UpdateBand(std::exchange(band, row.outer), batch);
       const int64_t parent = region_.ParentOffset(0, entries_.Key(row.entry));
-      const int64_t dense = region_.DenseOffset(0, entries_.Position(row.entry));
+      const int64_t dense = job_.SlotOffset(0, entries_.Position(row.entry));
+      const int64_t grad = entries_.TermOffset(region_, 0, row.entry, 0);
       ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
         if (batch.size + length > kBlock) UpdateBand(band, batch);
         const int64_t size = batch.size;
-        if (!entries_.IsLast(row.entry)) {
+        if (!entries_.IsLast(row.entry) || job_.bags.weights.data) {
           batch.repeated[batch.repeats++] = {row.entry, index, size, length};
         }
         for (int64_t i = 0; i < length && i < kShortestRun; ++i) {
           batch.parent[size + i] = parent + offset + i * stride_;
           batch.dense[size + i] = dense + index + i;
+          batch.grad[size + i] = grad + index + i;
         }
         batch.size = size + length;
       });
@@ -259,8 +262,10 @@ class TraversalIn final : public Traversal {
 
   void UpdateBatch(int64_t outer, const Batch& batch) const {
     Blocks blocks;
-    const int64_t parent = region_.outer.Offset(outer), dense = region_.DenseOffset(outer, 0);
-    gradient_.staging().gather(job_.grad.data, dense, batch.dense, blocks.grad, batch.size);
+    const int64_t parent = region_.outer.Offset(outer),
+                  dense = job_.SlotOffset(outer, 0) - job_.SlotOffset(0, 0);
+    gradient_.staging().gather(job_.grad.data, region_.DenseOffset(outer, 0), batch.grad,
+                               blocks.grad, batch.size);
     for (int64_t r = 0; r < batch.repeats; ++r) {
       const auto& run = batch.repeated[r];
       gradient_.Sum(outer, run.entry, run.index, run.count, blocks.grad + run.place);
@@ -273,6 +278,8 @@ class TraversalIn final : public Traversal {
                            array.dense ? batch.dense : batch.parent, run.arrays[a], batch.size);
     }
     loop_.Update(&run, 1);
+    for (int64_t i = 0; rounds_ && i < batch.size; ++i)
+      Round(run.arrays[0][i], parent + batch.parent[i]);
     for (int a = 0; a < arrays_; ++a) {
       const Array& array = array_[a];
       array.staging.scatter(array.buffer.data, array.dense ? dense : parent,
@@ -288,6 +295,8 @@ class TraversalIn final : public Traversal {
   const int64_t stride_;
   const RuleLoop<Real> loop_;
   SummedGradient<Real> gradient_;
+  const bool rounds_;
+  const uint32_t rounding_key_;
   const bool in_batches_;
   Region bands_;  // The region, with a band of outer indices in place of each.
   Array array_[kArrays];
@@ -297,6 +306,7 @@ class TraversalIn final : public Traversal {
 }  // namespace
 
 std::unique_ptr<Traversal> Traversal::For(const UpdateJob& job, const Entries& entries) {
+  if (auto rows = ForRows(job, entries)) return rows;
   if (job.var.dtype == DType::kDouble) return std::make_unique<TraversalIn<double>>(job, entries);
   return std::make_unique<TraversalIn<float>>(job, entries);
 }

@@ -1,4 +1,4 @@
-// The one CPU traversal that every rule runs in.
+// How a job is walked on a CPU. A traversal is compiled once, and serves every rule.
 #pragma once
 
 #include <memory>
@@ -25,6 +25,10 @@ class Traversal {
 
   // `begin` is a multiple of ItemsPerPiece.
   virtual void Update(int64_t begin, int64_t end) const = 0;
+
+ private:
+  // The faster one of rows.cc, or null if the job does not suit it.
+  static std::unique_ptr<Traversal> ForRows(const UpdateJob& job, const Entries& entries);
 };
 
 }  // namespace tso::cpu

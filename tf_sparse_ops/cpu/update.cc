@@ -22,7 +22,14 @@ Status Prepare(const UpdateJob& job, const Threads& threads, Prepared* prepared)
   TSO_RETURN_IF_ERROR(
       grouping.Build(job.region, job.indices, job.skip_bad_ids, /*sort=*/!job.preview.data));
   if (job.region.Count() == 0) return {};
-  if (!job.slots_like_parent && InfoOf(job.rule).Variables() > 1) {
+  if (job.bags.splits.data) {
+    TSO_RETURN_IF_ERROR(CheckSplits(job.bags, job.region.ids, job.skip_bad_ids));
+    TSO_RETURN_IF_ERROR(grouping.AddBags(job.bags));
+  }
+  if (job.slot_indices.data) {
+    const Region slots = ListOfIds(job.region.ids, job.slot_rows);
+    if (!job.skip_bad_ids) TSO_RETURN_IF_ERROR(CheckIds(slots, job.slot_indices));
+  } else if (!job.slots_like_parent && InfoOf(job.rule).Variables() > 1) {
     TSO_RETURN_IF_ERROR(grouping.CheckDistinct(job.region, job.indices));
   }
   prepared->traversal = Traversal::For(job, grouping.entries());

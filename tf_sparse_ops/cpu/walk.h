@@ -50,13 +50,19 @@ constexpr int64_t kPrefetchRows = 8;
 constexpr int64_t kPrefetchBytes = 512;
 constexpr int64_t kLineBytes = 64;
 
-TSO_HOST_DEVICE void Prefetch(const Buffer& buffer, int64_t offset, int64_t count) {
-  const int size = SizeOf(buffer.dtype);
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(buffer.data) + offset * size;
-  const uintptr_t end = begin + std::min(count * size, kPrefetchBytes);
-  for (uintptr_t line = begin & ~uintptr_t{kLineBytes - 1}; line < end; line += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
+// The address need not be valid.
+TSO_HOST_DEVICE void PrefetchBytes(const void* array, uint64_t offset, int64_t count) {
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(array) + offset;
+  const int64_t bytes = std::min(count, kPrefetchBytes);
+  for (int64_t i = 0; i < bytes; i += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(begin + i));
   }
+  if (begin % kLineBytes != 0) __builtin_prefetch(reinterpret_cast<const void*>(begin + bytes - 1));
+}
+
+TSO_HOST_DEVICE void Prefetch(const Buffer& buffer, int64_t offset, int64_t count) {
+  const uint64_t size = SizeOf(buffer.dtype);
+  PrefetchBytes(buffer.data, offset * size, count * size);
 }
 
 // How many elements from the start of a row are worth prefetching.

@@ -23,9 +23,12 @@ struct PackEntry {
   Buffer indices;
   Entries entries;
   uint64_t* words;
+  Bags bags;
+  int32_t* bag_of;
 
   TSO_HOST_DEVICE void operator()(int64_t position) const {
     words[position] = entries.Pack(region.Key(indices, position), position);
+    if (bag_of) bag_of[position] = bags.Of(position);
   }
 };
 
@@ -77,6 +80,7 @@ template <typename Real>
 struct SummedGradient {
   Entries entries;
   Buffer grad;
+  const Real* weights = nullptr;
   Real* sums = nullptr;
   bool sums_repeats = true;  // Or else the first copy of an id stands for all.
 
@@ -84,7 +88,10 @@ struct SummedGradient {
   TSO_HOST_DEVICE Pack<Real, kWidth> Term(const Region& region, const Tiling::Place& place,
                                           int64_t j, int level) const {
     const int64_t offset = entries.TermOffset(region, place.outer, j, level) + place.index;
-    return level == 0 ? Load<Real, kWidth>(grad, offset) : Pack<Real, kWidth>::At(sums, offset);
+    if (level > 0) return Pack<Real, kWidth>::At(sums, offset);
+    Pack<Real, kWidth> term = Load<Real, kWidth>(grad, offset);
+    if (weights) term.Scale(weights[entries.Position(j)]);
+    return term;
   }
 
   template <int kWidth>
@@ -198,8 +205,7 @@ struct UpdatePack {
     const Region& region = job.region;
     const Entries& entries = gradient.entries;
     const Tiling::Place place = tiling.Locate(item);
-    const int64_t dense =
-        region.DenseOffset(place.outer, entries.Position(place.entry)) + place.index;
+    const int64_t dense = job.SlotOffset(place.outer, entries.Position(place.entry)) + place.index;
     const bool preview = Bound::kByRows && job.preview.data;
     if (!Updates(region, entries, place.entry)) {
       if (preview) Store(job.preview, dense, Values{});
@@ -232,6 +238,13 @@ struct UpdatePack {
     }
 
     if (preview) return Store(job.preview, dense, var);
+    if (kMayConvert<Real, kWidth> && job.rounding.AppliesTo(job.var.dtype)) {
+      const uint32_t key = job.rounding.Key();
+      TSO_UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        var.value[i] = RoundAtRandom(job.var.dtype, var.value[i], key, parent + i);
+      }
+    }
     Store(job.var, parent, var);
     TSO_UNROLL
     for (int s = 0; s < kMaxSlots; ++s) {

@@ -73,6 +73,11 @@ Status Copy(const CopyJob& job, Stream& stream) {
   return RunCopy(job, gpu);
 }
 
+Status Pool(const BagJob& job, Stream& stream) {
+  Gpu gpu(stream);
+  return RunPool(job, gpu);
+}
+
 Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Gpu gpu(stream);
   for (const UpdateJob& job : jobs) TSO_RETURN_IF_ERROR(RunUpdate(job, gpu));

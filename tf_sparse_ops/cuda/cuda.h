@@ -28,6 +28,7 @@ class Stream {
 };
 
 TSO_CUDA_EXPORT Status Copy(const CopyJob& job, Stream& stream);
+TSO_CUDA_EXPORT Status Pool(const BagJob& job, Stream& stream);
 TSO_CUDA_EXPORT Status Update(const std::vector<UpdateJob>& jobs, Stream& stream);
 
 TSO_CUDA_EXPORT Status CopyBytes(void* to, const void* from, size_t bytes, Stream& stream);

@@ -23,6 +23,11 @@ struct alignas(sizeof(T) * kWidth < kAccessBytes ? sizeof(T) * kWidth : kAccessB
     return to;
   }
 
+  TSO_HOST_DEVICE void Scale(T factor) {
+    TSO_UNROLL
+    for (int i = 0; i < kWidth; ++i) value[i] *= factor;
+  }
+
   TSO_HOST_DEVICE void Add(const Pack& other) {
     TSO_UNROLL
     for (int i = 0; i < kWidth; ++i) value[i] += other.value[i];

@@ -11,19 +11,24 @@
 #include <type_traits>
 
 #include "tf_sparse_ops/core/status.h"
+#include "tf_sparse_ops/cuda/bag_bodies.h"
 #include "tf_sparse_ops/cuda/bodies.h"
 
 namespace tso::cuda {
 
 template <typename Device>
 Status Group(const Region& region, const Buffer& indices, bool sort, Device& device,
-             Entries* entries) {
+             Entries* entries, const Bags& bags = {}) {
   entries->count = region.ids;
   if (!region.gathered) return {};
   entries->position_bits = BitsFor(region.ids - 1);
   uint64_t *words, *sorted;
   TSO_RETURN_IF_ERROR(device.Allocate(region.ids, &words));
-  TSO_RETURN_IF_ERROR(device.Launch(PackEntry{region, indices, *entries, words}, region.ids));
+  int32_t* bag_of = nullptr;
+  if (bags.splits.data) TSO_RETURN_IF_ERROR(device.Allocate(region.ids, &bag_of));
+  TSO_RETURN_IF_ERROR(
+      device.Launch(PackEntry{region, indices, *entries, words, bags, bag_of}, region.ids));
+  entries->bag_of = bag_of;
   entries->words = words;
   if (!sort || region.ids == 1) return {};
   TSO_RETURN_IF_ERROR(device.Allocate(region.ids, &sorted));
@@ -150,8 +155,10 @@ template <typename Real, typename Device>
 Status RunUpdateAs(const UpdateJob& job, Device& device) {
   SummedGradient<Real> gradient;
   gradient.grad = job.grad;
+  gradient.weights = job.bags.weights.As<Real>();
   gradient.sums_repeats = InfoOf(job.rule).sums_repeats;
-  TSO_RETURN_IF_ERROR(Group(job.region, job.indices, !job.preview.data, device, &gradient.entries));
+  TSO_RETURN_IF_ERROR(
+      Group(job.region, job.indices, !job.preview.data, device, &gradient.entries, job.bags));
   if (InfoOf(job.rule).has_gradient) TSO_RETURN_IF_ERROR(SumTiles(job, device, &gradient));
   return VisitRule<Real>(job.rule, [&](auto tag) {
     return RunRule<typename decltype(tag)::Type>(job, gradient, device);
@@ -163,6 +170,29 @@ Status RunUpdate(const UpdateJob& job, Device& device) {
   if (job.region.Count() == 0) return {};
   return job.var.dtype == DType::kDouble ? RunUpdateAs<double>(job, device)
                                          : RunUpdateAs<float>(job, device);
+}
+
+template <typename T, typename Real, typename Device>
+Status PoolAs(const BagJob& job, Device& device) {
+  if (job.dots.data) return device.Launch(DotBag<T, Real>{job}, job.ids);
+  constexpr int kWidth = kAccessBytes / sizeof(T);
+  const int64_t elements = job.bags.count * job.width;
+  if (elements == 0) return {};
+  const auto is_aligned = [](const Buffer& array) {
+    return reinterpret_cast<uintptr_t>(array.data) % kAccessBytes == 0;
+  };
+  if (job.width % kWidth == 0 && is_aligned(job.table) && is_aligned(job.pooled)) {
+    return device.Launch(SumBag<Real, kWidth>{job}, elements / kWidth);
+  }
+  return device.Launch(SumBag<Real, 1>{job}, elements);
+}
+
+template <typename Device>
+Status RunPool(const BagJob& job, Device& device) {
+  if (job.table.dtype == DType::kHalf) return PoolAs<Half, float>(job, device);
+  if (job.table.dtype == DType::kBfloat16) return PoolAs<Bfloat16, float>(job, device);
+  if (job.table.dtype == DType::kFloat) return PoolAs<float, float>(job, device);
+  return PoolAs<double, double>(job, device);
 }
 
 }  // namespace tso::cuda

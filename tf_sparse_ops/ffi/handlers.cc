@@ -1,5 +1,6 @@
 #include "tf_sparse_ops/ffi/handlers.h"
 
+#include "tf_sparse_ops/core/bag_spec.h"
 #include "tf_sparse_ops/core/call.h"
 #include "tf_sparse_ops/cpu/cpu.h"
 
@@ -70,10 +71,10 @@ Status RunPreview(const Call& call, On& on) {
   UpdateJob job;
   Shape shape;
   TSO_RETURN_IF_ERROR(line.Parse(call.text, call.variables.size(), call.inputs.size()));
-  if (!line.spec().rule->by_rows || call.results.size() != 1) {
-    return InvalidArgument("A preview takes a row rule, and has one result.");
-  }
   const FindArray find = line.Among(call.variables, call.inputs);
+  if (!line.spec().rule->by_rows || find("slot_indices") || call.results.size() != 1) {
+    return InvalidArgument("A preview takes a row rule without slot_indices, and has one result.");
+  }
   const bool idle = IsIdle(line.spec(), find);
   const Array& result = call.results[0];
   TSO_RETURN_IF_ERROR((idle ? BindRegion : BindUpdate)(line.spec(), find, &job, &shape));
@@ -85,10 +86,36 @@ Status RunPreview(const Call& call, On& on) {
   return Copy(CopyJob{job.region, job.indices, job.var, job.preview, false, job.skip_bad_ids}, on);
 }
 
+// The inputs are those of the op TensorSumBags or TensorDotBags. Bad ids are skipped.
+template <typename On>
+Status RunBags(const Call& call, bool dots, On& on) {
+  const Arrays& in = call.inputs;
+  if (in.size() != 4 || call.results.size() != 1) {
+    return InvalidArgument(call.action, " has four inputs and one result.");
+  }
+  BagJob job;
+  Shape shape;
+  TSO_RETURN_IF_ERROR(BindBagJob(in[0], in[1], in[2], dots ? nullptr : &in[3], &job, &shape));
+  const Array &result = call.results[0], &pooled = dots ? in[3] : result;
+  TSO_RETURN_IF_ERROR(CheckShape("The array of bags", pooled.shape, shape, "their sum"));
+  TSO_RETURN_IF_ERROR(CheckDType("The array of bags", pooled.buffer.dtype, job.table.dtype));
+  if (dots) {
+    TSO_RETURN_IF_ERROR(CheckShape("The result", result.shape, {job.ids}, "indices"));
+    TSO_RETURN_IF_ERROR(
+        CheckDType("The result", result.buffer.dtype, ArithmeticType(job.table.dtype)));
+    job.dots = result.buffer;
+  }
+  job.pooled = pooled.buffer;
+  job.skip_bad_ids = true;
+  return result.Count() == 0 ? Status{} : Pool(job, on);
+}
+
 template <typename On>
 Status Run(const Call& call, On& on) {
   if (call.action == "update") return RunUpdates(call, on);
   if (call.action == "preview") return RunPreview(call, on);
+  if (call.action == "sum_bags") return RunBags(call, /*dots=*/false, on);
+  if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
   return InvalidArgument("There is no action \"", call.action, "\".");
 }
 

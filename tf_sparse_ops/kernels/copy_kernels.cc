@@ -103,11 +103,7 @@ class CheckIndices : public DeviceKernel {
   bool IsExpensive() override { return false; }  // Not worth handing to another thread.
 
   absl::Status Run(OpKernelContext* context, Device& device) override {
-    Region region;
-    region.gathered = true;
-    region.ids = context->input(0).NumElements();
-    region.coordinates = 1;
-    region.limit[0] = region.keyed.count = limit_;
+    const Region region = ListOfIds(context->input(0).NumElements(), limit_);
     TF_RETURN_IF_ERROR(device.CheckIds(region, ToBuffer(context->input(0))));
     context->set_output(0, context->input(0));
     return absl::OkStatus();

@@ -86,6 +86,13 @@ absl::Status Device::Run(CopyJob job) {
   return ToAbsl(cpu::Copy(job, IntraOpThreads(context_)));
 }
 
+absl::Status Device::Run(BagJob job) {
+  job.skip_bad_ids = bad_ids_ == BadIds::kIgnore;
+  if (is_gpu_) TF_RETURN_IF_ERROR(CheckIds(ListOfIds(job.ids, job.rows), job.indices));
+  TSO_RETURN_ON_GPU(Pool, job);
+  return ToAbsl(cpu::Pool(job, IntraOpThreads(context_)));
+}
+
 absl::Status Device::Run(const std::vector<UpdateJob>& jobs) {
   for (const UpdateJob& job : jobs) {
     if (is_gpu_) TF_RETURN_IF_ERROR(CheckIds(job.region, job.indices));

@@ -19,6 +19,7 @@ class Device {
       : context_(context), is_gpu_(is_gpu), bad_ids_(bad_ids) {}
 
   absl::Status Run(CopyJob job);
+  absl::Status Run(BagJob job);
   absl::Status Run(const std::vector<UpdateJob>& jobs);
 
   bool ignores_bad_ids() const { return bad_ids_ == BadIds::kIgnore; }

@@ -1,5 +1,7 @@
 // The kernels that run rules. They lock the variables, and leave all checks to core/update_spec.h.
-#include "absl/strings/str_join.h"
+#include <memory>
+#include <mutex>
+
 #include "tf_sparse_ops/core/call.h"
 #include "tf_sparse_ops/kernels/slice_kernel.h"
 #include "tf_sparse_ops/kernels/variables.h"
@@ -119,32 +121,55 @@ class CatchUp : public RuleKernel {
   DataType dtype_;
 };
 
+// The descriptions are an input and not an attribute, because eager mode takes two long string
+// attributes for equal if they start and end alike.
 class UpdateMany : public DeviceKernel {
  public:
   explicit UpdateMany(OpKernelConstruction* context) : DeviceKernel(context) {
-    std::vector<std::string> updates;
     OP_REQUIRES_OK(context, context->GetAttr("N", &variables_));
-    OP_REQUIRES_OK(context, context->GetAttr("updates", &updates));
-    OP_REQUIRES_OK(context, ToAbsl(ParseCall(absl::StrJoin(updates, "\n"), variables_,
-                                             num_inputs() - variables_, &lines_)));
   }
 
   absl::Status Run(OpKernelContext* context, Device& device) override {
+    std::shared_ptr<const Parsed> call;
+    TF_RETURN_IF_ERROR(Parse(context->input(num_inputs() - 1), &call));
     LockedVariables locked(/*names=*/"", /*exclusive=*/true);
     TF_RETURN_IF_ERROR(locked.Lock(context, variables_));
     Arrays variables, inputs;
     TF_RETURN_IF_ERROR(AppendVariables(locked, /*writes=*/true, device, &variables));
-    for (int i = variables_; i < num_inputs(); ++i) {
+    for (int i = variables_; i < num_inputs() - 1; ++i) {
       TF_RETURN_IF_ERROR(ToArray("An input", context->input(i), &inputs.emplace_back()));
     }
     std::vector<UpdateJob> jobs;
-    TF_RETURN_IF_ERROR(ToAbsl(BindCall(lines_, variables, inputs, &jobs)));
+    TF_RETURN_IF_ERROR(ToAbsl(BindCall(call->lines, variables, inputs, &jobs)));
     return device.Run(jobs);
   }
 
  private:
+  struct Parsed {
+    std::string text;
+    std::vector<UpdateLine> lines;
+  };
+
+  // In a graph the text is the same on every step, so the last one is kept.
+  absl::Status Parse(const Tensor& updates, std::shared_ptr<const Parsed>* call) {
+    const auto* lines = static_cast<const tensorflow::tstring*>(updates.data());
+    Parsed parsed;
+    for (int64_t i = 0; i < updates.NumElements(); ++i) {
+      parsed.text.append(lines[i].data(), lines[i].size()) += '\n';
+    }
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (!last_ || last_->text != parsed.text) {
+      const int inputs = num_inputs() - 1 - variables_;
+      TF_RETURN_IF_ERROR(ToAbsl(ParseCall(parsed.text, variables_, inputs, &parsed.lines)));
+      last_ = std::make_shared<const Parsed>(std::move(parsed));
+    }
+    *call = last_;
+    return absl::OkStatus();
+  }
+
   int variables_;
-  std::vector<UpdateLine> lines_;
+  std::mutex mutex_;
+  std::shared_ptr<const Parsed> last_;
 };
 
 std::string HostInputs(const RuleInfo& rule) {
@@ -164,8 +189,8 @@ std::string HostInputs(const RuleInfo& rule) {
   for (const char* op : {"ResourceSliceAdamCatchUp", "ResourceSliceReadAdamCatchUp"}) {
     RegisterKernels(op, "dtype", HostInputs(InfoOf(RuleId::kAdamCatchUp)), Create<CatchUp>);
   }
-  RegisterKernels("ResourceSliceUpdateMany", /*type_attr=*/nullptr, "variables", Create<UpdateMany>,
-                  {tensorflow::DT_INVALID});
+  RegisterKernels("ResourceSliceUpdateMany", /*type_attr=*/nullptr, "variables updates",
+                  Create<UpdateMany>, {tensorflow::DT_INVALID});
   return true;
 }();
 

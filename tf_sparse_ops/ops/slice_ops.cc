@@ -225,13 +225,55 @@ void RegisterCatchUp() {
                .SetShapeFn([](auto* c) { return OutputRegion(c, VariableShape(c, 0), 8); }));
 }
 
+OpDefBuilder BagOp(const char* name, absl::string_view summary) {
+  return OpDefBuilder(name)
+      .Input("table: T")
+      .Input("indices: Tindices")
+      .Input("splits: Tsplits")
+      .Attr(TypeAttr("T", FloatTypes()))
+      .Attr("Treal: {float, double} = DT_FLOAT")
+      .Attr("Tindices: {int32, int64}")
+      .Attr("Tsplits: {int32, int64}")
+      .Attr(kPolicyAttr)
+      .Doc(absl::StrCat(summary, R"doc(
+
+table: A matrix.
+indices: A vector of its rows.
+splits: Bag `b` holds `indices[splits[b]:splits[b + 1]]`.
+Treal: float64 beside a float64 table, and otherwise float32.
+)doc"));
+}
+
+void RegisterBags() {
+  Register(
+      BagOp("TensorSumBags", "Sums the rows of each bag, times `weights` unless that is empty.")
+          .Input("weights: Treal")
+          .Output("output: T")
+          .SetShapeFn([](InferenceContext* c) {
+            ShapeHandle table, splits;
+            tensorflow::shape_inference::DimensionHandle bags;
+            TF_RETURN_IF_ERROR(c->WithRank(c->input(0), 2, &table));
+            TF_RETURN_IF_ERROR(c->WithRank(c->input(2), 1, &splits));
+            TF_RETURN_IF_ERROR(c->Subtract(c->Dim(splits, 0), 1, &bags));
+            c->set_output(0, c->Matrix(bags, c->Dim(table, 1)));
+            return absl::OkStatus();
+          }));
+  Register(BagOp("TensorDotBags", "For each id, the dot product of its row and its bag's `grad`.")
+               .Input("grad: T")
+               .Output("output: Treal")
+               .SetShapeFn([](InferenceContext* c) {
+                 c->set_output(0, c->input(1));
+                 return absl::OkStatus();
+               }));
+}
+
 void RegisterUpdateMany() {
   Register(OpDefBuilder("ResourceSliceUpdateMany")
                .Input("variables: N * resource")
                .Input("inputs: Tinputs")
+               .Input("updates: string")
                .Attr("N: int >= 1")
                .Attr("Tinputs: list({half, bfloat16, float, double, int32, int64})")
-               .Attr("updates: list(string)")
                .SetShapeFn(tensorflow::shape_inference::NoOutputs)
                .Doc(R"doc(
 Runs any number of updates in place, and checks all of them before it writes for any.
@@ -252,6 +294,7 @@ updates: For each update, the name of a rule and then fields such as `var=0` or 
   }
   RegisterReadsAndWrites();
   RegisterCatchUp();
+  RegisterBags();
   RegisterUpdateMany();
   return true;
 }();

@@ -57,7 +57,9 @@ class Kernels(Backend):
     def _launch(self, updates: list[Update]) -> Op:
         call = calls.Call(updates)
         handles = [view.handle for view in call.variables]
-        return library.load().resource_slice_update_many(handles, call.inputs, call.lines)
+        with tf.device("/CPU:0"):
+            lines = tf.constant(call.lines)
+        return library.load().resource_slice_update_many(handles, call.inputs, lines)
 
     def preview(self, update: Update) -> tf.Tensor:
         rows = update.variable.at(update.ids)

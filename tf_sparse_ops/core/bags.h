@@ -1,0 +1,72 @@
+// A bag is a run of ids whose rows are summed into one. Its gradient is one row too.
+#pragma once
+
+#include "tf_sparse_ops/core/dtype.h"
+
+namespace tso {
+
+struct Bags {
+  Buffer splits;  // Bag b holds the ids from splits[b] up to splits[b + 1]. Null if there are none.
+  Buffer weights;  // If not null, a factor for each id, in the arithmetic type.
+  int64_t count = 0;
+
+  // A GPU does not check `splits`, so this keeps any value among the `ids`.
+  TSO_HOST_DEVICE int64_t Start(int64_t bag, int64_t ids) const {
+    return Min(Max<int64_t>(splits.GetInteger(bag), 0), ids);
+  }
+
+  // The bag of the id at `position`. Ids after the last bag count as part of it.
+  TSO_HOST_DEVICE int64_t Of(int64_t position) const {
+    int64_t low = 0, high = count - 1;
+    while (low < high) {
+      const int64_t middle = (low + high + 1) / 2;
+      if (splits.GetInteger(middle) <= position) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+};
+
+// Reads the rows of a matrix by bags. A skipped id reads as zeros.
+struct BagJob {
+  Buffer table, indices;
+  int64_t rows = 0, width = 0, ids = 0;
+  Bags bags;
+  bool skip_bad_ids = false;  // A GPU always skips them.
+
+  // [bags, width] in the table's dtype. Without `dots` it receives each bag's weighted sum.
+  Buffer pooled;
+  // If set, it receives for each id the dot product of its row with its bag's row of `pooled`.
+  Buffer dots;
+
+  // The row of the id at `position`, or -1.
+  TSO_HOST_DEVICE int64_t Row(int64_t position) const {
+    const int64_t id = indices.GetInteger(position);
+    return static_cast<uint64_t>(id) < static_cast<uint64_t>(rows) ? id : -1;
+  }
+};
+
+// The dot product for the id at `position`. A fixed number of lanes fixes the order of the sum.
+template <typename T, typename Real>
+TSO_HOST_DEVICE Real DotWithBag(const BagJob& job, int64_t position, int64_t bag) {
+  constexpr int kLanes = 8;
+  const int64_t row = job.Row(position);
+  if (row < 0) return 0;
+  const T* const a = job.table.As<T>() + row * job.width;
+  const T* const b = job.pooled.As<T>() + bag * job.width;
+  Real lanes[kLanes] = {}, sum = 0;
+  int64_t i = 0;
+  for (; i + kLanes <= job.width; i += kLanes) {
+    TSO_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += Real(a[i + lane]) * Real(b[i + lane]);
+  }
+  TSO_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
+  for (; i < job.width; ++i) sum += Real(a[i]) * Real(b[i]);
+  return sum;
+}
+
+}  // namespace tso

@@ -1,0 +1,44 @@
+// The kernels that read a table by bags.
+#include "tf_sparse_ops/core/bag_spec.h"
+#include "tf_sparse_ops/kernels/slice_kernel.h"
+
+namespace tso {
+namespace {
+
+// Both ops take `table`, `indices` and `splits`, and then one more input.
+template <bool kDots>
+class BagKernel : public DeviceKernel {
+ public:
+  using DeviceKernel::DeviceKernel;
+
+  absl::Status Run(OpKernelContext* context, Device& device) override {
+    Array arrays[4];
+    for (int i = 0; i < 4; ++i)
+      TF_RETURN_IF_ERROR(ToArray("An input", context->input(i), &arrays[i]));
+    const auto& [table, indices, splits, last] = arrays;
+    BagJob job;
+    Shape pooled;
+    TF_RETURN_IF_ERROR(
+        ToAbsl(BindBagJob(table, indices, splits, kDots ? nullptr : &last, &job, &pooled)));
+    if (kDots) {
+      TF_RETURN_IF_ERROR(ToAbsl(CheckShape("grad", last.shape, pooled, "the sum of the bags")));
+      TF_RETURN_IF_ERROR(ToAbsl(CheckDType("Treal", ToBuffer(Tensor(output_type(0))).dtype,
+                                           ArithmeticType(table.buffer.dtype))));
+    }
+    Tensor* output;
+    TF_RETURN_IF_ERROR(AllocateOutput(context, kDots ? indices.shape : pooled, &output));
+    if (kDots && job.ids == 0) return absl::OkStatus();
+    job.pooled = kDots ? last.buffer : ToBuffer(*output);
+    if (kDots) job.dots = ToBuffer(*output);
+    return device.Run(job);
+  }
+};
+
+[[maybe_unused]] const bool kRegistered = [] {
+  RegisterKernels("TensorSumBags", "T", "", Create<BagKernel<false>>);
+  RegisterKernels("TensorDotBags", "T", "", Create<BagKernel<true>>);
+  return true;
+}();
+
+}  // namespace
+}  // namespace tso
