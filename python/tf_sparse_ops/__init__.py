@@ -4,7 +4,9 @@ from tf_sparse_ops import compat, layers, optimizers, raw_ops
 from tf_sparse_ops._gradients import of_ops  # noqa: F401
 from tf_sparse_ops._private.costs import CostWarning
 from tf_sparse_ops._private.library import library_path
+from tf_sparse_ops._tuning.deltas import load_delta, save_delta
 from tf_sparse_ops._tuning.explaining import explain
+from tf_sparse_ops._tuning.selecting import select, select_by_gradient
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 
 __all__ = [
@@ -14,6 +16,10 @@ __all__ = [
     "explain",
     "layers",
     "library_path",
+    "load_delta",
     "optimizers",
     "raw_ops",
+    "save_delta",
+    "select",
+    "select_by_gradient",
 ]

@@ -1,0 +1,269 @@
+"""Trains parts of a tf_keras model's weights under `fit`."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_ops._gradients import cutting
+from tf_sparse_ops._private import tf_names, trackables
+from tf_sparse_ops._private.aliases import TapeGradient
+from tf_sparse_ops._private.keras_names import Store
+from tf_sparse_ops._variables.core import weight_of
+from tf_sparse_ops._variables.sharded import ShardedSlice
+from tf_sparse_ops._variables.slice_variable import SliceVariable
+from tf_sparse_ops.optimizers._slice_optimizer import _checked, _overlap, _Plan
+
+try:
+    import tf_keras
+except ImportError as error:
+    raise ImportError(
+        "tf_sparse_ops.compat.SliceOptimizer needs the tf_keras package, in TensorFlow's minor "
+        "version. With Keras 3, use tf_sparse_ops.optimizers.SliceOptimizer."
+    ) from error
+
+# The attributes that are read from the inner optimizer, and set on it.
+_OPTIONS = frozenset(
+    {"learning_rate", "iterations", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm"}
+    | {"use_ema", "ema_momentum", "ema_overwrite_frequency", "jit_compile"}
+)
+_OTHER_STATE = (
+    "The optimizer's state was saved for other slices or other trainable weights, so it does not "
+    "fit. Make the same slices, or load the weights into a model that is not compiled."
+)
+
+
+class _Layout(trackables.AutoTrackable):
+    """A checkpoint node with an edge that is named after what is trained.
+
+    A restore asks for the saved name before it writes a slot, so other state is refused there.
+    """
+
+    def __init__(self, digest: str, iterations: tf.Variable) -> None:
+        self.digest, self.refused = digest, False
+        self.iterations = iterations  # A restore waits only for nodes that lead to a value.
+        setattr(self, f"trains_{digest}", trackables.AutoTrackable())
+
+    def _lookup_dependency(self, name: str, *args: Any) -> Any:
+        if name.startswith("trains_") and name != f"trains_{self.digest}":
+            self.refused = True
+            raise ValueError(_OTHER_STATE)
+        return super()._lookup_dependency(name, *args)
+
+
+@tf_keras.utils.register_keras_serializable(package="tf_sparse_ops", name="CompatSliceOptimizer")
+class SliceOptimizer(tf_keras.optimizers.Optimizer):
+    """`tf_sparse_ops.optimizers.SliceOptimizer` for models that are built on tf_keras.
+
+    Training resumes through `tf.train.Checkpoint` and `save_weights`. A whole saved model loads
+    with `compile=False`.
+
+    >>> import tf_keras
+    >>> model = tf_keras.Sequential([tf_keras.layers.Dense(1, None, False, "zeros", input_dim=2)])
+    >>> slices = tso.select(model, {"kernel": 1})
+    >>> model.compile(tso.compat.SliceOptimizer(tf_keras.optimizers.SGD(0.5), slices), "mse")
+    >>> _ = model.train_on_batch(np.ones((1, 2)), np.ones((1, 1)))
+    >>> model.get_weights()[0].tolist()
+    [[0.0], [1.0]]
+
+    Args:
+        inner: A tf_keras optimizer, legacy or not. Its options see the slices as variables.
+        slices: `SliceVariable`s of trainable weights. They must not overlap.
+        name: The optimizer's name.
+        others: With "train", every trainable weight that has no slice is trained whole. With
+            "freeze", those get no update and no state, and a graph computes no gradient for them.
+    """
+
+    def __init__(
+        self,
+        inner: tf_keras.optimizers.Optimizer | tf_keras.optimizers.legacy.Optimizer | str,
+        slices: Sequence[SliceVariable | ShardedSlice],
+        name: str | None = None,
+        *,
+        others: str = "train",
+    ) -> None:
+        inner, plan = _inner(inner), _plan(slices, others)
+        super().__init__(name or "SliceOptimizer")
+        for option in _OPTIONS:  # The base class has set defaults, which would hide the inner ones.
+            self.__dict__.pop(option, None)
+        self.inner_optimizer, self._plan = inner, plan
+        self._iterations = inner.iterations  # Loading a SavedModel expects this edge.
+
+    def _create_iteration_variable(self) -> None:
+        """The inner optimizer counts the steps."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OPTIONS and "inner_optimizer" in vars(self):
+            return getattr(self.inner_optimizer, name)
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIONS and "inner_optimizer" in vars(self):
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _parts(self, weight: tf.Variable) -> list[Any]:
+        """What is trained of `weight`: its slices, itself, or nothing."""
+        whole = self._plan.others == "train" or isinstance(weight, SliceVariable)
+        return self._plan.by_weight.get(tf_names.unique_id(weight), [weight] * whole)
+
+    def build(self, var_list: Sequence[tf.Variable]) -> None:
+        """Builds `inner` for the slices, and for the weights in `var_list` that have none."""
+        plan, inner = self._plan, self.inner_optimizer
+        if plan.weights:
+            return
+        if hasattr(self, "_layout") and self._layout.refused:
+            raise ValueError(_OTHER_STATE)
+        known = set(map(tf_names.unique_id, var_list))
+        for key, (part, *_) in plan.by_weight.items():
+            if key not in known:
+                raise ValueError(
+                    f"{part.name} is a slice of {weight_of(part).name}, which the model does not "
+                    "train. Make that weight's layer trainable; only the slice will change."
+                )
+        parts = [(i, part) for i, weight in enumerate(var_list) for part in self._parts(weight)]
+        facts = [
+            (i, part._digest if isinstance(part, SliceVariable) else part.shape.as_list())
+            for i, part in parts
+        ]
+        trained = [part for _, part in parts]
+        with tf.init_scope():
+            digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+            layout = _Layout(digest, inner.iterations)
+            self.__dict__["_layout"] = layout  # It stays, even if a waiting restore raises below.
+            self._track_trackable(layout, "_layout", overwrite=True)
+            if isinstance(inner, tf_keras.optimizers.Optimizer):
+                inner.build(trained)
+            else:
+                inner._create_all_weights(trained)
+        plan.weights, plan.trained = list(var_list), trained
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[TapeGradient | None, tf.Variable]],
+        name: str | None = None,
+        skip_gradients_aggregation: bool = False,
+        experimental_aggregate_gradients: bool = True,
+    ) -> Any:
+        """Takes gradients for whole weights, and passes on the parts that are trained."""
+        pairs = list(grads_and_vars)
+        self.build([weight for _, weight in pairs])
+        parts: list[tuple[TapeGradient | None, tf.Variable]] = []
+        checks: list[tf.Tensor] = []
+        for given, weight in pairs:
+            own = self._parts(weight)
+            if given is None or not own or own[0] is weight:
+                parts += [(given, part) for part in own]
+                continue
+            grad = _checked(given, weight, own[0].device, checks)
+            parts += [(cutting.cut(grad, part._elements().region), part) for part in own]
+        aggregate = experimental_aggregate_gradients and not skip_gradients_aggregation
+        with tf.control_dependencies([tf.group(checks)]):
+            return self.inner_optimizer.apply_gradients(
+                parts, name=name, experimental_aggregate_gradients=aggregate
+            )
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """The state, all of which is the inner optimizer's."""
+        variables = self.inner_optimizer.variables
+        return variables if isinstance(variables, list) else variables()
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Sets `variables`."""
+        self.inner_optimizer.set_weights(weights)
+
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[tf.Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """Excludes weights, with their slices, from the inner optimizer's weight decay."""
+        weights = list(var_list or [])
+        parts = [part for weight in weights for part in self._parts(weight)]
+        self.inner_optimizer.exclude_from_weight_decay(weights + parts, var_names)
+
+    def finalize_variable_values(self, var_list: Sequence[tf.Variable]) -> None:
+        """Ends training, as `fit` does."""
+        if isinstance(self.inner_optimizer, tf_keras.optimizers.Optimizer):
+            self.inner_optimizer.finalize_variable_values(self._plan.trained)
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
+        # The base class keeps its first answer, which before `build` lacks the layout.
+        return trackables.AutoTrackable._trackable_children(self, *args, **kwargs)
+
+    def __dir__(self) -> list[str]:
+        # Keras files hold what is found here. The inner state must pass `load_own_variables`.
+        return [name for name in super().__dir__() if name != "inner_optimizer"]
+
+    def save_own_variables(self, store: Store) -> None:
+        """Writes the state to a Keras file, with a digest of what it is for."""
+        if self._plan.weights:
+            super().save_own_variables(store)
+            store["layout"] = np.frombuffer(self._layout.digest.encode(), np.uint8)
+
+    def load_own_variables(self, store: Store) -> None:
+        """Reads the state from a Keras file."""
+        names = set(store.keys())
+        if not names:
+            return
+        if not self._plan.weights:
+            raise ValueError(
+                "The file holds optimizer state, but the SliceOptimizer is not built. Call "
+                "model.optimizer.build(model.trainable_variables) before load_weights."
+            )
+        digest = np.asarray(store["layout"]).tobytes().decode() if "layout" in names else None
+        if digest != self._layout.digest or len(names) != len(self.variables) + 1:
+            raise ValueError(_OTHER_STATE)
+        self.set_weights([np.asarray(store[str(i)]) for i in range(len(self.variables))])
+
+    def get_config(self) -> dict[str, Any]:
+        """Enough for the model to be saved and served. It does not describe the slices."""
+        return {"name": self.name, "others": self._plan.others}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> SliceOptimizer:
+        """Raises, since a config does not describe the slices."""
+        raise ValueError(
+            "A saved tf_keras model does not describe its SliceOptimizer's slices. Load it with "
+            "compile=False. To resume training, use tf.train.Checkpoint or save_weights."
+        )
+
+
+def _inner(inner: Any) -> Any:
+    """The tf_keras optimizer that `inner` is or names."""
+    kinds = (tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer)
+    if not isinstance(inner, (str, *kinds)):
+        raise TypeError(
+            f"inner must be a tf_keras optimizer, but is {inner!r}. With Keras 3, use "
+            "tf_sparse_ops.optimizers.SliceOptimizer."
+        )
+    if isinstance(inner, tf_keras.mixed_precision.LossScaleOptimizer):
+        raise ValueError("Put the LossScaleOptimizer around the SliceOptimizer, not inside it.")
+    return tf_keras.optimizers.get(inner)
+
+
+def _plan(slices: Sequence[SliceVariable | ShardedSlice], others: str) -> _Plan:
+    """Checks the constructor's arguments, and groups the slices by weight."""
+    if others not in ("train", "freeze"):
+        raise ValueError(f'others = {others!r}, but it must be "train" or "freeze".')
+    given = [slices] if isinstance(slices, SliceVariable | ShardedSlice) else slices
+    parts = [p for s in given for p in (s.variables if isinstance(s, ShardedSlice) else [s])]
+    if others == "freeze" and not parts:
+        raise ValueError('slices is empty, so with others="freeze" nothing would be trained.')
+    plan = _Plan(parts, others)
+    for i, part in enumerate(parts):
+        if not isinstance(part, SliceVariable):
+            raise TypeError(f"slices[{i}] must be a SliceVariable, but is {part!r}.")
+        plan.by_weight.setdefault(tf_names.unique_id(weight_of(part)), []).append(part)
+    for group in plan.by_weight.values():
+        if shared := _overlap(group):
+            raise ValueError(
+                f"{group[shared[0]]!r} and {group[shared[1]]!r} overlap, or may as they move, so "
+                "some elements would be updated twice. Use slices that share no element."
+            )
+    return plan

@@ -1,0 +1,244 @@
+"""`save_delta` and `load_delta`."""
+
+import h5py
+import keras
+import numpy as np
+import pytest
+import saved_deltas
+import tensorflow as tf
+import tf_keras
+from saved_deltas import SAVED
+from support import KEYS, SHAPE, assert_close, assert_same_bits, random
+
+import tf_sparse_ops as tso
+from tf_sparse_ops._tuning import delta_file
+
+X, Y = random((8, 3)), random((8, 2), 1)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "task.h5"
+
+
+def build(lib=keras, width=3, dtype=None, extra=0):
+    """The same values each time, in layers that Keras numbers anew."""
+    layers = [lib.layers.Dense(3), lib.layers.BatchNormalization()]
+    layers += [lib.layers.Dense(width, dtype=dtype) for _ in range(1 + extra)]
+    model = lib.Sequential([lib.Input([3]), *layers, lib.layers.Dense(2, name="head")])
+    model.set_weights([abs(random(w.shape, i)) for i, w in enumerate(model.weights)])
+    return model
+
+
+def tuned(lib=keras, others="freeze", wrap=lambda optimizer: optimizer):
+    model = build(lib)
+    cls = (tso.optimizers if lib is keras else tso.compat).SliceOptimizer
+    slices = tso.select(model, {"dense.*/kernel": np.s_[:, [2, 0]], "head/bias": ...})
+    model.compile(wrap(cls("adam", slices, others=others)), "mse", run_eagerly=True)
+    return model
+
+
+def assert_same_weights(model, weights):
+    for actual, expected in zip(model.get_weights(), weights, strict=True):
+        assert_same_bits(actual, expected)
+
+
+def assert_refused(model, path, message):
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=message):
+        tso.load_delta(model, path)
+    assert_same_weights(model, before)
+
+
+def count(path):
+    return sum(entry.values.size for entry in delta_file.read(path).entries)
+
+
+@pytest.mark.parametrize(("others", "numbers"), [("freeze", 12 + 2 + 6), ("train", 44 - 6)])
+@pytest.mark.parametrize(
+    ("lib", "wrap"),
+    [
+        (keras, lambda optimizer: optimizer),
+        (keras, keras.optimizers.LossScaleOptimizer),
+        (tf_keras, lambda optimizer: optimizer),
+        (tf_keras, tf_keras.mixed_precision.LossScaleOptimizer),
+    ],
+)
+def test_a_frozen_renumbered_base_gets_the_same_bits_twice(path, lib, wrap, others, numbers):
+    model, base = tuned(lib, others, wrap), build(lib)
+    tso.save_delta(model, path)
+    assert count(path) == numbers
+    model.train_on_batch(X, Y)
+    tso.save_delta(model, path)
+    assert count(path) == numbers
+    assert (saved_deltas.flat(base) != saved_deltas.flat(model)).sum() >= 12
+    base.trainable = False
+    for _ in range(2):
+        tso.load_delta(base, path)
+        base.trainable = True
+        assert_same_weights(base, model.get_weights())
+
+
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_the_checksum_covers_exactly_what_the_key_leaves_out(path, key, dtype):
+    model = keras.Model()
+    weight, values = model.add_weight(shape=SHAPE, dtype=dtype, name="w"), random(SHAPE)
+    weight.assign(values)
+    model.compile(tso.optimizers.SliceOptimizer("sgd", tso.select(model, {"w": key})))
+    tso.save_delta(model, path)
+    expected, inside = model.get_weights(), np.zeros(SHAPE, bool)
+    inside[key] = True
+    weight.assign(np.where(inside, np.nan, values))
+    tso.load_delta(model, path)
+    assert_same_weights(model, expected)
+    values.flat[np.flatnonzero(~inside)[-1]] += 1
+    weight.assign(values)
+    assert_refused(model, path, "/w has other values")
+
+
+def test_a_plain_optimizer_saves_lora_s_factors_and_no_frozen_kernel(path):
+    model = build()
+    for layer in model.layers[1:]:
+        layer.trainable = False
+    model.layers[0].enable_lora(1)
+    model.compile("sgd", "mse")
+    tso.save_delta(model, path)
+    assert count(path) == 3 + 3 + 3
+
+
+def test_a_model_that_was_loaded_before_its_first_step(path, tmp_path):
+    tuned().save(tmp_path / "model.keras")
+    model = keras.models.load_model(tmp_path / "model.keras")
+    tso.save_delta(model, path)
+    assert count(path) == 20
+
+
+def test_an_exact_table_is_saved_up_to_date(path):
+    def table(layer):
+        model = keras.Sequential([keras.Input([1], dtype="int32"), layer(4, 2)])
+        model.set_weights([random((4, 2))])
+        return model
+
+    model, base = table(tso.layers.Embedding), table(tso.layers.Embedding)
+    model.compile(tso.optimizers.Adam(0.1, sparse_mode="exact"), "mse", run_eagerly=True)
+    stock = table(keras.layers.Embedding)
+    stock.compile(keras.optimizers.Adam(0.1), "mse", run_eagerly=True)
+    for row in range(3):
+        for each in (model, stock):
+            each.train_on_batch(np.array([[row]]), np.ones((1, 1, 2)))
+    tso.save_delta(model, path)
+    tso.load_delta(base, path)
+    assert_close(base.get_weights()[0], stock.get_weights()[0])
+
+
+def test_every_replica_gets_the_values(path):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model, base = build(), build()
+        (part,) = tso.select_by_gradient(
+            model, X, Y, weights="head/kernel", axis=0, fraction=0.3, loss="mse"
+        )
+        model.compile(tso.optimizers.SliceOptimizer("sgd", [part], others="freeze"))
+    part.assign([[7.0, 8.0]])
+    tso.save_delta(model, path)
+    tso.load_delta(base, path)
+    for copy in base.layers[-1].kernel.value.values:
+        assert_same_bits(copy.numpy(), model.layers[-1].kernel.numpy())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"width": 4}, r"dense_\d+/kernel has shape \(3, 4\), but was \(3, 3\)"),
+        ({"dtype": "float64"}, r"dense_\d+/kernel has dtype float64, but was float32"),
+        ({"extra": -1}, "like .*/kernel, this model has 1 and the saved one 2"),
+        ({"extra": 1}, "like .*/kernel, this model has 3 and the saved one 2"),
+    ],
+)
+def test_another_architecture_is_refused(path, options, message):
+    tso.save_delta(tuned(), path)
+    assert_refused(build(**options), path, message)
+
+
+def test_other_frozen_values_are_refused(path):
+    model, base = tuned(), build()
+    model.train_on_batch(X, Y)
+    tso.save_delta(model, path)
+    base.layers[-1].kernel.value[2, 1].assign(5.0)
+    assert_refused(base, path, "another base model: .*head/kernel has other values")
+
+
+def test_a_damaged_file_is_refused(path):
+    model, base = tuned(), build()
+    model.layers[-1].bias.assign([123.0, 456.0])
+    tso.save_delta(model, path)
+    data = path.read_bytes()
+    for length in (0, 100, len(data) // 2, len(data) - 1):
+        path.write_bytes(data[:length])
+        assert_refused(base, path, "truncated")
+    path.write_bytes(data.replace(np.float32(456).tobytes(), np.float32(457).tobytes()))
+    assert_refused(base, path, "checksum of the values for .*head/bias is wrong")
+    path.write_bytes(data.replace(b'"position": 1', b'"position": 0'))
+    assert_refused(base, path, "checksum of the list of weights is wrong")
+
+
+def test_a_changed_byte_is_refused_or_harmless(path):
+    tso.save_delta(tuned(), path)
+    data, good, refused = path.read_bytes(), delta_file.read(path), 0
+    for place in range(0, len(data), 61):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 0x55]) + data[place + 1 :])
+        try:
+            delta = delta_file.read(path)
+        except ValueError as error:
+            refused += str(path) in str(error)
+            continue
+        assert delta.weights == good.weights
+        for entry, expected in zip(delta.entries, good.entries, strict=True):
+            assert_same_bits(entry.values, expected.values)
+    assert refused > 40
+
+
+def test_other_files_and_later_formats_are_refused(path, tmp_path):
+    model = tuned()
+    tso.save_delta(model, path)
+    with h5py.File(path, "r+") as file:
+        file.attrs["tf_sparse_ops_delta"] = 99
+    assert_refused(model, path, "format 99.*newer")
+    build().save_weights(tmp_path / "model.weights.h5")
+    assert_refused(model, tmp_path / "model.weights.h5", "not one that save_delta wrote")
+
+
+def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
+    def fail(descriptor):
+        raise OSError("No space left on device")
+
+    path.write_text("old")
+    monkeypatch.setattr(delta_file.os, "fsync", fail)
+    with pytest.raises(OSError, match="No space"):
+        tso.save_delta(tuned(), path)
+    assert (path.read_text(), list(path.parent.iterdir())) == ("old", [path])
+
+
+def test_what_cannot_be_saved_is_explained(path):
+    model = build()
+    with pytest.raises(ValueError, match="no optimizer"):
+        tso.save_delta(model, path)
+    moving = tso.SliceVariable(model.layers[-1].kernel, indices=tf.Variable([0]))
+    model.compile(tso.optimizers.SliceOptimizer("sgd", [moving]))
+    with pytest.raises(ValueError, match="head/kernel is a moving index set"):
+        tso.save_delta(model, path)
+    assert not path.exists()
+
+
+def test_the_file_keeps_attributes(path):
+    delta_file.write(path, delta_file.Delta([], [], {"sequence": 3}))
+    assert delta_file.read(path).attributes == {"sequence": 3}
+
+
+@pytest.mark.parametrize("dtype", saved_deltas.DTYPES)
+def test_a_delta_of_an_earlier_release_loads(dtype):
+    model, folder = saved_deltas.base(dtype), SAVED / "2" / "delta"
+    expected = np.load(folder / f"{dtype}.npy")
+    assert (saved_deltas.flat(model) != expected).sum() > 10
+    tso.load_delta(model, folder / f"{dtype}.h5")
+    assert_same_bits(saved_deltas.flat(model), expected)
