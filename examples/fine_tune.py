@@ -32,7 +32,7 @@ import tf_sparse_ops as tso
 
 NAME = "distilbert/distilbert-base-uncased"
 FIRST_CATEGORY, CATEGORIES = 3, 26  # Nouns are in the lexicographer files 3 to 28.
-BATCH, LENGTH, RANK = 24, 16, 8
+BATCH, LENGTH, RANK = 16, 16, 8
 RATES = (1e-3, 3e-3, 1e-2)
 KERNELS = "(query|value)/kernel"  # The weights that LoRA adapts.
 METHODS = ("LoRA", "Random slices", "Slices by gradient", "Head alone")
@@ -150,6 +150,8 @@ def run(method: str, budget: int, options: argparse.Namespace) -> Result:
             variable.assign(value)
         model.optimizer.learning_rate = rate
 
+    # Linux forgets the peak so far, which loading the model set, and which would hide training's.
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
     losses, times, curve = {}, [], []
     with tqdm.tqdm(total=len(RATES) * trial + options.steps, desc=method) as bar:
         for rate in RATES:
@@ -237,14 +239,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("folder", type=pathlib.Path, nargs="?", default="/usr/share/wordnet", help="has data.noun")
-    add("--steps", type=int, help="steps of training (60), or with --step-times rounds (15)")
+    add("--steps", type=int, help="steps of training (64), or with --step-times rounds (15)")
     add("--held-out", type=int, default=288, help="how many glosses measure the accuracy")
     add("--blocks", type=int, default=6, choices=range(1, 7), help="use only the first blocks")
     add("--plot", type=pathlib.Path, default="fine_tune.png", metavar="FILE")
     add("--step-times", action="store_true", help="only time a step of each kind")
     options = parser.parse_args()
     if options.steps is None:
-        options.steps = 15 if options.step_times else 60
+        options.steps = 15 if options.step_times else 64
     if min(options.steps, options.held_out) < 1:
         parser.error("--steps and --held-out must be at least 1.")
     if options.step_times:

@@ -10,6 +10,6 @@ trap 'rm -rf "$scratch"' EXIT
 "$python" "$here/wordnet.py" "${3:-/usr/share/wordnet}" --steps 10 --plot "$scratch/wordnet.png"
 test -s "$scratch/wordnet.png"
 TSO_WHEEL=${2:?Give a wheel.} "$here/new_tokens.sh" --steps 3
-TSO_WHEEL=$2 "$here/fine_tune.sh" "${3:-/usr/share/wordnet}" --blocks 1 --steps 2 --held-out 24 \
+TSO_WHEEL=$2 "$here/fine_tune.sh" "${3:-/usr/share/wordnet}" --blocks 1 --steps 2 --held-out 16 \
   --plot "$scratch/fine_tune.png"
 test -s "$scratch/fine_tune.png"
