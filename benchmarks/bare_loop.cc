@@ -37,3 +37,19 @@ extern "C" void Adam(float* var, float* m, float* v, const int64_t* ids, const f
     }
   }
 }
+
+// The same on some columns of every row. They are sorted, and the dense arrays are in their order.
+extern "C" void AdamOnColumns(float* var, float* m, float* v, const int64_t* columns,
+                              const float* grad, int64_t count, int64_t rows, int64_t width,
+                              float step, float rate1, float rate2, float epsilon) {
+#pragma omp parallel for schedule(static)
+  for (int64_t row = 0; row < rows; ++row) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t at = row * count + i;
+      m[at] += (grad[at] - m[at]) * rate1;
+      v[at] += (grad[at] * grad[at] - v[at]) * rate2;
+      var[row * width + columns[i]] -= step * m[at] / (std::sqrt(v[at]) + epsilon);
+    }
+  }
+}

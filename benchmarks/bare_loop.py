@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Contender
-from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Rows
+from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows
 
 
 @functools.cache
@@ -38,10 +38,11 @@ def _library() -> ctypes.CDLL:
     )
     library.Free.argtypes = [ctypes.POINTER(ctypes.c_float), size]
     library.Adam.argtypes = [floats] * 3 + [ids, floats, size, size] + [ctypes.c_float] * 4
+    library.AdamOnColumns.argtypes = [*library.Adam.argtypes[:7], size, *[ctypes.c_float] * 4]
     return library
 
 
-def _zeros(work: Rows, huge_pages: bool) -> Any:
+def _zeros(work: Rows | Columns, huge_pages: bool) -> Any:
     data = _library().Allocate(work.rows * work.width, huge_pages)
     array = np.ctypeslib.as_array(data, (work.rows, work.width))
     weakref.finalize(array, _library().Free, data, array.size)
@@ -77,3 +78,16 @@ def adam(work: Rows, *, huge_pages: bool = False) -> Contender:
         )
 
     return Contender(_library().Adam, inputs, lambda: var[work.watched] - start)
+
+
+def adam_on_columns(work: Columns) -> Contender:
+    """Sorting the columns, and the gradient with them, is not timed."""
+    var, order = _zeros(work, huge_pages=False), np.argsort(work.key[1])
+    var[:] = work.table()
+    fixed = (var, 0 * work.part, 0 * work.part, work.key[1][order], work.gradient[:, order].copy())
+
+    def inputs(step: int) -> tuple[Any, ...]:
+        size = LEARNING_RATE * np.sqrt(1 - BETAS[1] ** (step + 1)) / (1 - BETAS[0] ** (step + 1))
+        return *fixed, len(order), work.rows, work.width, size, 1 - BETAS[0], 1 - BETAS[1], EPSILON
+
+    return Contender(_library().AdamOnColumns, inputs, lambda: var[work.key] - work.part)

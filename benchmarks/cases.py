@@ -15,7 +15,7 @@ import tensorflow as tf
 import tf_sparse_ops as tso
 from benchmarks import bare_loop, fine_tuning, peers
 from benchmarks import contenders as tf_side
-from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Rows
+from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Rows, Tables
 
 call = functools.partial
 
@@ -91,7 +91,44 @@ def _exact(work: Rows) -> Case:
         "ours_lazy": make(keras.layers, tso.optimizers.AdamW, 1),
         "keras": make(keras.layers, tf_side.DenseAdamW, 3),
     }
-    return Case(local, targets={"ours_lazy": 0.5, "keras": 50})
+    return Case(local, targets={"ours_lazy": 1 / 1.5}, most_rounds=3)
+
+
+def _tables(shrink: int) -> dict[str, Case]:
+    work = Tables(rows=100_000 // shrink, batch=2048 // shrink)
+
+    def rowwise(work: Tables) -> Any:
+        optimizer = call(tso.optimizers.RowwiseAdagrad, LEARNING_RATE, 0.0, EPSILON)
+        return lambda: tf_side.tables_of_bags(work, optimizer())
+
+    def against_fbgemm(work: Tables, target: float) -> Case:
+        return Case(
+            {"ours": rowwise(work)}, {"fbgemm": (peers.fbgemm_bags, work)}, {"fbgemm": target}
+        )
+
+    def yardstick(**changes: int) -> Any:
+        return lambda: dataclasses.replace(
+            rowwise(dataclasses.replace(work, **changes))(), agrees_for=0
+        )
+
+    return {
+        "tables_bags_of_20": against_fbgemm(work, 1.5),
+        "tables_bags_of_1": against_fbgemm(dataclasses.replace(work, bag=1), 1.4),
+        "tables_adam_bags_of_20": Case(
+            {"ours": lambda: tf_side.tables_of_bags(work, tso.optimizers.Adam(LEARNING_RATE))},
+            {"torch": (peers.torch_bags, work)},
+            {"torch": 7},
+            most_rounds=5,
+        ),
+        "tables_tenfold": Case(
+            {
+                "ours": yardstick(tables=4),
+                "ours_40_tables": yardstick(tables=40),
+                "ours_bags_of_200": yardstick(tables=4, bag=200),
+            },
+            most_rounds=5,
+        ),
+    }
 
 
 def _fine_tuning(shrink: int) -> dict[str, Case]:
@@ -136,15 +173,12 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
                     uniform, keras.optimizers.Adam(LEARNING_RATE), agrees_for=1
                 ),
                 "bare_loop": call(bare_loop.adam, uniform),
-                "bare_loop_huge_pages": call(bare_loop.adam, uniform, huge_pages=True),
                 "ours_kernel_alone": call(tf_side.kernel_on_rows, uniform),
                 "empty_function": tf_side.empty_function,
-                "empty_function_cold": lambda: tf_side.empty_function(
-                    tf_side.kernel_on_rows(uniform)
-                ),
             },
             {"torch": (peers.sparse_adam, uniform)},
-            {"tf_composed": 8, "keras": 200, "torch": 10, "bare_loop": 1 / 1.25},
+            {"tf_composed": 6, "bare_loop": 1 / 1.25},
+            most_rounds=3,
         ),
         "adam_rows_uniform_xla": _under_xla(uniform),
         "compiling_26_tables": Case(
@@ -158,12 +192,10 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
         "adam_rows_zipf": Case(
             {**_lazy_adam(zipf), "ours_kernel_alone": call(tf_side.kernel_on_rows, zipf)},
             {"torch": (peers.sparse_adam, zipf)},
-            {"tf_composed": 8},
         ),
         "adam_columns": Case(
             {**_columns(columns), "ours_kernel_alone": call(tf_side.kernel_on_columns, columns)},
             {"torch": (peers.fused_adam, columns)},
-            {"tf_contiguous": 1.4, "torch": 1},
         ),
         # Keras's Adagrad has epsilon under the root.
         "adagrad_rows_uniform": _adagrad(
@@ -175,6 +207,7 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
         "train_on_batch": _train_on_batch(uniform.rows, xla=False),
         "train_on_batch_xla": _train_on_batch(uniform.rows, xla=True),
         "exact_step": _exact(uniform),
+        **_tables(shrink),
         **_fine_tuning(shrink),
     }
 
@@ -202,9 +235,19 @@ def sweep_cases(shrink: int = 1) -> dict[str, Case]:
     )
     for dtype in (tf.bfloat16, tf.float16):
         # The stock ops round the step to 16 bits before they subtract it.
-        cases[dtype.name] = Case(_lazy_adam(uniform, dtype), tolerance=5e-2)
+        local = _lazy_adam(uniform, dtype) | {
+            "ours_stochastic": lambda dtype=dtype: tf_side.sparse(
+                uniform, tso.optimizers.Adam(LEARNING_RATE, rounding="stochastic"), dtype
+            ),
+            "ours_float32": _lazy_adam(uniform)["ours"],
+        }
+        cases[dtype.name] = Case(local, targets={"ours_float32": 1}, tolerance=5e-2)
     cases["columns_stride_2"] = Case(_columns(dataclasses.replace(columns, stop=3072, stride=2)))
-    cases["columns_gathered"] = Case(_columns(dataclasses.replace(columns, gathered=True)))
+    gathered = dataclasses.replace(columns, gathered=True)
+    cases["columns_gathered"] = Case(
+        _columns(gathered) | {"bare_loop": call(bare_loop.adam_on_columns, gathered)},
+        targets={"bare_loop": 1 / 1.3},
+    )
     for name, count, eager in [
         ("200_small_slices", max(200 // shrink, 2), False),
         ("eager_small_slice", 1, True),

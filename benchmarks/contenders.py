@@ -12,7 +12,15 @@ import tensorflow as tf
 
 import tf_sparse_ops as tso
 from benchmarks.harness import CHECKED_STEPS, Contender
-from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows, normal
+from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows, Tables, normal
+
+
+def _several(step: Any) -> Any:
+    """One `tf.function` that takes several steps, if `step` is one. It is compiled if that is."""
+    if not hasattr(step, "python_function"):
+        return None
+    plain = step.python_function
+    return tf.function(lambda steps: [plain(*one) for one in steps], jit_compile=step._jit_compile)
 
 
 def _on_rows(work: Rows, table: Any, step: Any, agrees_for: int = CHECKED_STEPS) -> Contender:
@@ -28,6 +36,7 @@ def _on_rows(work: Rows, table: Any, step: Any, agrees_for: int = CHECKED_STEPS)
         lambda number: (tf.constant(work.ids(number)), values),
         lambda: watched() - start,
         agrees_for,
+        _several(step),
     )
 
 
@@ -141,16 +150,9 @@ def kernel_on_columns(work: Columns) -> Contender:
     )
 
 
-def empty_function(after: Contender | None = None) -> Contender:
-    """What a call of any `tf.function` costs: with warm caches, or after an untimed step."""
-
-    def inputs(number: int) -> tuple[Any, ...]:
-        arguments = tf.constant([0]), tf.constant([0.0])
-        if after is not None:
-            after.time(number)
-        return arguments
-
-    return Contender(tf.function(lambda ids, values: None), inputs)
+def empty_function() -> Contender:
+    """What a call of any `tf.function` costs."""
+    return Contender(tf.function(lambda ids, values: None), lambda _: (tf.zeros([1]),) * 2)
 
 
 def columns(work: Columns) -> Contender:
@@ -161,7 +163,9 @@ def columns(work: Columns) -> Contender:
     )
     gradient = tf.constant(work.gradient)
     step = tf.function(lambda grad: optimizer.apply([grad], [part]))
-    return Contender(step, lambda _: (gradient,), lambda: part.numpy() - work.part)
+    return Contender(
+        step, lambda _: (gradient,), lambda: part.numpy() - work.part, run_several=_several(step)
+    )
 
 
 def contiguous(work: Columns) -> Contender:
@@ -177,7 +181,32 @@ def contiguous(work: Columns) -> Contender:
             beta1=BETAS[0], beta2=BETAS[1], beta1_power=BETAS[0] ** t, beta2_power=BETAS[1] ** t,
         )  # fmt: skip
 
-    return Contender(step, lambda _: (gradient,), lambda: var.numpy() - work.part)
+    return Contender(
+        step, lambda _: (gradient,), lambda: var.numpy() - work.part, run_several=_several(step)
+    )
+
+
+def tables_of_bags(work: Tables, optimizer: Any) -> Contender:
+    """A whole step: the pooled lookups, their gradients and the update."""
+    layers = [
+        tso.layers.EmbeddingBag(work.rows, work.width, "sum", weights=work.table())
+        for _ in range(work.tables)
+    ]
+    weights, upstream = [layer.embeddings for layer in layers], tf.constant(work.gradient)
+    optimizer.build(weights)
+
+    @tf.function
+    def step(ids: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            sums = [layer(some) for layer, some in zip(layers, tf.unstack(ids), strict=True)]
+        optimizer.apply(tape.gradient(sums, weights, [upstream] * len(sums)), weights)
+        return sums
+
+    return Contender(
+        step,
+        lambda number: (tf.constant(work.ids(number)),),
+        lambda: weights[-1].numpy() - work.table(),
+    )
 
 
 def small_parts(count: int, *, sliced: bool, eager: bool) -> Contender:

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 
 CHECKED_STEPS = 3
+STEPS_PER_CALL = (
+    8  # A call of any `tf.function` costs about a millisecond, which would hide a step.
+)
 _PAUSE = 0.03  # Lets the threads of the previous contender stop spinning.
 
 
@@ -25,19 +28,26 @@ class Contender:
         inputs: Makes the arguments of `run` for a numbered step.
         movement: How far some fixed elements have moved. None if the contender is only a yardstick.
         agrees_for: For how many steps it must agree with ours. Dense and lazy part after one.
+        run_several: If given, this is timed in place of `run`. It takes `STEPS_PER_CALL` steps, and
+            a list of the arguments of each.
     """
 
     run: Callable[..., Any]
     inputs: Callable[[int], tuple[Any, ...]] = lambda _: ()
     movement: Callable[[], Any] | None = None
     agrees_for: int = CHECKED_STEPS
+    run_several: Callable[[list[tuple[Any, ...]]], Any] | None = None
 
     def time(self, step: int) -> float:
         """Takes a step, and returns its duration in milliseconds."""
-        arguments = self.inputs(step)
+        if self.run_several is None or step < CHECKED_STEPS:
+            run, arguments, steps = self.run, self.inputs(step), 1
+        else:
+            numbers = range(step * STEPS_PER_CALL, (step + 1) * STEPS_PER_CALL)
+            run, arguments, steps = self.run_several, ([*map(self.inputs, numbers)],), len(numbers)
         start = time.perf_counter()
-        self.run(*arguments)
-        return (time.perf_counter() - start) * 1e3
+        run(*arguments)
+        return (time.perf_counter() - start) * 1e3 / steps
 
 
 @dataclasses.dataclass
@@ -74,6 +84,9 @@ def measure(contenders: dict[str, Any], rounds: int, seconds: float) -> dict[str
     """Gives each contender a turn of about `seconds` in each round. No step's ids come twice."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     peaks = dict.fromkeys(contenders, 0.0)
+    for contender in contenders.values():
+        if getattr(contender, "run_several", None):
+            contender.time(10**6)  # Traces it.
     for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(_PAUSE)

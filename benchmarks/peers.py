@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import CHECKED_STEPS, Contender
-from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows
+from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows, Tables
 
 
 def sparse_adam(work: Rows) -> Contender:
@@ -67,6 +67,58 @@ def fbgemm(work: Rows, rule: str) -> Contender:
         lambda output: output.backward(values),
         lambda step: (layer(torch.from_numpy(work.ids(step)), offsets),),
         lambda: np.asarray(table[work.watched] - start),
+    )
+
+
+def fbgemm_bags(work: Tables) -> Contender:
+    """The forward and the fused backward pass of all tables, under row-wise Adagrad."""
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
+
+    layer = tables.SplitTableBatchedEmbeddingBagsCodegen(
+        [(work.rows, work.width, tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)]
+        * work.tables,
+        optimizer=tables.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=LEARNING_RATE,
+        eps=EPSILON,
+        stochastic_rounding=False,
+    )
+    weights = layer.split_embedding_weights()
+    for table in weights:
+        table.copy_(torch.from_numpy(work.table()))
+    upstream = torch.from_numpy(np.tile(work.gradient, work.tables))
+    offsets = torch.arange(work.tables * work.batch + 1) * work.bag
+    return Contender(
+        lambda ids: layer(ids, offsets).backward(upstream),
+        lambda step: (torch.from_numpy(work.ids(step).ravel()),),
+        lambda: weights[-1].numpy() - work.table(),
+    )
+
+
+def torch_bags(work: Tables) -> Contender:
+    """The same with `EmbeddingBag` and `SparseAdam`."""
+    import torch
+
+    layers = [
+        torch.nn.EmbeddingBag.from_pretrained(
+            torch.from_numpy(work.table()), False, mode="sum", sparse=True
+        )
+        for _ in range(work.tables)
+    ]
+    optimizer = torch.optim.SparseAdam([x.weight for x in layers], LEARNING_RATE, BETAS, EPSILON)
+    upstream = [torch.from_numpy(work.gradient)] * work.tables
+
+    def step(ids: Any) -> None:
+        optimizer.zero_grad()
+        torch.autograd.backward(
+            [layer(some) for layer, some in zip(layers, ids, strict=True)], upstream
+        )
+        optimizer.step()
+
+    return Contender(
+        step,
+        lambda number: (torch.from_numpy(work.ids(number)),),
+        lambda: layers[-1].weight.detach().numpy() - work.table(),
     )
 
 

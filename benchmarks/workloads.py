@@ -89,3 +89,29 @@ class Columns:
     def gradient(self) -> Any:
         """The gradient, the same on each step."""
         return normal(self.part.shape, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tables:
+    """Each step sums a batch of bags in each of many tables, and trains on those sums."""
+
+    tables: int = 26
+    rows: int = 100_000
+    width: int = 64
+    batch: int = 2048
+    bag: int = 20
+
+    def table(self) -> Any:
+        """The initial weights of each table."""
+        return normal((self.rows, self.width), 0) / 16
+
+    def ids(self, step: int) -> Any:
+        """The ids of a step, as `[tables, batch, bag]`."""
+        return np.random.default_rng(step).integers(
+            0, self.rows, (self.tables, self.batch, self.bag)
+        )
+
+    @functools.cached_property
+    def gradient(self) -> Any:
+        """The gradient of each table's sums, the same on each step."""
+        return normal((self.batch, self.width), 1)

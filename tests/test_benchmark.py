@@ -13,7 +13,18 @@ from benchmarks import harness
 def test_it_writes_a_median_for_each_contender(cpu, tmp_path, monkeypatch):
     options = ["--small", "--rounds", "1", "--json", str(tmp_path / "times.json")]
     monkeypatch.setattr(
-        sys, "argv", ["benchmarks", *options, "--cases", "adam_*", "exact_step", "train_on_batch"]
+        sys,
+        "argv",
+        [
+            "benchmarks",
+            *options,
+            "--cases",
+            "adam_*",
+            "exact_step",
+            "tables_bags_of_1",
+            "dense_rows",
+            "train_on_batch",
+        ],
     )
     command.main()
     times = json.loads((tmp_path / "times.json").read_text())

@@ -152,7 +152,11 @@ class TestWheel:
 
     def test_it_keeps_the_installed_tensorflow(self, build):
         requirements = self.requirements(build("tensorflow-cpu", "2.20.0", [20]))
-        assert [r for r in requirements if "extra" not in r] == ["tensorflow-cpu==2.20.*", "keras<3.17,>=3.12", "numpy"]
+        assert [r for r in requirements if "extra" not in r] == [
+            "tensorflow-cpu==2.20.*",
+            "keras<3.17,>=3.12",
+            "numpy",
+        ]
         assert not any("keras" in r for r in requirements)
 
     def test_it_accepts_each_version_that_it_has_a_library_for(self, build):

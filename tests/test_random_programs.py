@@ -3,6 +3,7 @@
 `TSO_PROGRAMS=1000 TSO_SEED=7` runs more of them, and other ones.
 """
 
+import contextlib
 import os
 import pathlib
 import tempfile
@@ -84,6 +85,7 @@ class Programs(stateful.RuleBasedStateMachine):
 
     @stateful.initialize(recipe=recipes(), mode=MODES)
     def start(self, recipe, mode):
+        self.folders = contextlib.ExitStack()
         self.model, self.twin = make_model(tso.layers.Embedding), make_model(keras.layers.Embedding)
         for model in (self.model, self.twin):
             model.set_weights([random(w.shape, i, np.float64) for i, w in enumerate(model.weights)])
@@ -214,7 +216,9 @@ class Programs(stateful.RuleBasedStateMachine):
     @stateful.rule(route=st.sampled_from(["keras", "weights", "checkpoint"]), built=st.booleans())
     def save_and_load(self, route, built):
         trained = {i for i, _, _ in self.copies or []}
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        # A later slice may still look for its state in a checkpoint, so the files stay.
+        folder = self.folders.enter_context(tempfile.TemporaryDirectory())
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
                 self.model = self.through_a_file(pathlib.Path(folder), route, built)
@@ -252,6 +256,7 @@ class Programs(stateful.RuleBasedStateMachine):
     def teardown(self):
         """Compares only at the end, since looking would catch up what was deferred."""
         if hasattr(self, "twin"):
+            self.folders.close()
             for actual, expected in zip(
                 self.model.get_weights(), self.twin.get_weights(), strict=True
             ):

@@ -15,6 +15,12 @@ from test_rules import DECAY, OURS, hyper_of, initial_slots, reference
 import tf_sparse_ops as tso
 from tf_sparse_ops._backends import updates
 
+TESTED_ELSEWHERE = {
+    "CheckSliceIndices",
+    "ResourceSliceUpdateMany",
+    "TensorDotBags",
+    "TensorSumBags",
+}
 WHOLE = {"begin": [], "end": [], "strides": [], "indices": tf.constant([], tf.int64)}
 REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.FailedPreconditionError)
 
@@ -213,9 +219,7 @@ def call_of(op, data):
     return inputs | region, variables, output, after
 
 
-@pytest.mark.parametrize(
-    "op", sorted(set(tso.raw_ops.__all__) - {"CheckSliceIndices", "ResourceSliceUpdateMany"})
-)
+@pytest.mark.parametrize("op", sorted(set(tso.raw_ops.__all__) - TESTED_ELSEWHERE))
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(data=st.data())
 def test_arbitrary_input_never_aborts_or_half_writes(cpu, op, data):

@@ -53,6 +53,11 @@ def formula(rule, w, slots, g, h):
     if rule == "RowwiseAdagrad":
         total = slots[0] + np.mean(g * g, axis=tuple(range(1, g.ndim)))
         return w - h["lr"] * (g.T / (np.sqrt(total) + h["epsilon"])).T, total
+    if rule == "PartialRowwiseAdam":
+        m = h["beta1"] * slots[0] + (1 - h["beta1"]) * g
+        v = h["beta2"] * slots[1] + (1 - h["beta2"]) * np.mean(g * g, axis=tuple(range(1, g.ndim)))
+        size = h["lr"] * np.sqrt(1 - h["beta2_power"]) / (1 - h["beta1_power"])
+        return w - size * (m.T / (np.sqrt(v) + h["epsilon"])).T, m, v
     if rule == "AdagradV2":  # With epsilon_inside_sqrt.
         return w - h["lr"] * g / np.sqrt(slots[0] + g * g + h["epsilon"]), slots[0] + g * g
     stock = rule.removesuffix("WithoutMomentum")
@@ -81,12 +86,14 @@ def hyper_of(rule, changes):
 
 
 def initial_slots(rule, shape, dtype):
-    shape = shape[:1] if rule == "RowwiseAdagrad" else shape
+    kind = updates.rule_kinds()[rule]
+    shapes = dict.fromkeys(kind.variables[1:], shape)
+    shapes |= {kind.variables[-1]: shape[:1]} if kind.by_rows else {}
     return [
         np.asarray(
-            (0.01 if name == "mg" else 1) * (0.5 + np.abs(random(shape, i))), dtype.as_numpy_dtype
+            (0.01 if name == "mg" else 1) * (0.5 + np.abs(random(sizes, i))), dtype.as_numpy_dtype
         )
-        for i, name in enumerate(updates.rule_kinds()[rule].variables[1:], 10)
+        for i, (name, sizes) in enumerate(shapes.items(), 10)
     ]
 
 

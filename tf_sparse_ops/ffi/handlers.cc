@@ -86,12 +86,12 @@ Status RunPreview(const Call& call, On& on) {
   return Copy(CopyJob{job.region, job.indices, job.var, job.preview, false, job.skip_bad_ids}, on);
 }
 
-// The inputs are those of the op TensorSumBags or TensorDotBags. Bad ids are skipped.
+// The first inputs are those of the op TensorSumBags or TensorDotBags. Bad ids are skipped.
 template <typename On>
 Status RunBags(const Call& call, bool dots, On& on) {
   const Arrays& in = call.inputs;
-  if (in.size() != 4 || call.results.size() != 1) {
-    return InvalidArgument(call.action, " has four inputs and one result.");
+  if (in.size() < 4 || call.results.size() != 1) {
+    return InvalidArgument(call.action, " needs four inputs and one result.");
   }
   BagJob job;
   Shape shape;

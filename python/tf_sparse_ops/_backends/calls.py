@@ -51,6 +51,17 @@ class Call:
         inputs = {**update.rule.arguments, "weight_decay": update.weight_decay}
         if kind.gradient is not None:
             inputs[kind.gradient] = update.gradient
+        if update.bags is not None:
+            inputs |= {"splits": update.bags.splits, "weights": update.bags.weights}
+        if update.rounding is not None:
+            inputs["rounding_step"], fields["rounding_seed"] = (
+                update.rounding.step,
+                update.rounding.seed,
+            )
+        if update.ids is not None and _is_plain(variable.region):
+            fields["slot_layout"] = "parent"
+        elif update.ids is not None:  # The variable and its slots are indexed differently.
+            inputs["slot_indices"] = update.ids.values
         for name, value in inputs.items():
             if name in kind.flags:
                 fields[name] = "true" if value else "false"
@@ -60,8 +71,6 @@ class Call:
         fields |= region_fields(region, skips_bad_ids=self._skips_bad_ids)
         if region.indices is not None:
             fields["indices"] = self._input(region.ids(variable.handle.device))
-        if update.ids is not None:
-            fields["slot_layout"] = "parent"
         if variable.stored_shape is not None:
             fields["var_shape"] = _listed(region.parent_shape)
         return " ".join([update.rule.name, *(f"{name}={value}" for name, value in fields.items())])
@@ -90,7 +99,21 @@ def can_describe(update: Update) -> bool:
         return False
     if update.ids is None:
         return not update.rule.kind.by_rows or _rows_come_first(region)
-    # On a slice, the variable and its slots would be indexed differently.
+    if _is_plain(region):
+        return True
+    kind = region.axes[update.ids.axis]
+    # The ids must make the kernel's one gathered axis by themselves.
+    is_alone = (
+        kind >= 0
+        if region.indices is None
+        else region.axes.count(kind) == 1 == len(region.index_axes) and kind == GATHERED
+    )
+    comes_first = kind == 0 if region.indices is None else region.position == 0
+    needs_rows = update.rule.kind.by_rows or update.bags is not None
+    return is_alone and not region.is_empty and (comes_first or not needs_rows)
+
+
+def _is_plain(region: Region) -> bool:
     return region.is_whole and region.shape == region.parent_shape
 
 

@@ -28,10 +28,16 @@ def new_values(update: Update, backend: Backend) -> tuple[list[View], tuple[tf.T
     weights, *others = [widen(backend.read(view)) for view in views]
     if update.gradient is not None:
         gradient = widen(update.gradient)
+        if ids is not None and update.bags is not None:
+            gradient = update.bags.to_rows(gradient, ids.values)
         if ids is not None and kind.sums_repeats:
             gradient = id_ops.sum_repeats(gradient, ids.values, ids.axis, to_all=True)
         others.append(tf.ensure_shape(gradient, views[0].shape))  # It must not be broadcast.
     if decay is not None and kind.rate is not None:
         share = tf.cast(float64(decay) * arguments[kind.rate], weights.dtype)
         weights -= tf.math.multiply_no_nan(weights, share)  # No decay must keep an infinity.
-    return views, twins.TWINS[update.rule.name](weights, *others, **arguments)
+    weights, *slots = twins.TWINS[update.rule.name](weights, *others, **arguments)
+    if update.rounding is not None:
+        offsets = tf.reshape(id_ops.offsets_of(views[0].region), tf.shape(weights))
+        weights = update.rounding.apply(weights, update.variable.dtype, offsets)
+    return views, (weights, *slots)

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_sparse_ops._backends import calls, stablehlo
-from tf_sparse_ops._backends.dtypes import FLOAT_TYPES
+from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.dtypes import FLOAT_TYPES, arithmetic_type
 from tf_sparse_ops._backends.interface import WriteMode
 from tf_sparse_ops._backends.portable import ordering
 from tf_sparse_ops._backends.portable.backend import Portable
 from tf_sparse_ops._backends.updates import Rule, Update
-from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._private.aliases import Op
 
 
@@ -78,3 +79,32 @@ class CustomCalls(Portable):
         )
         ordering.note_read(rows, values)
         return values
+
+    def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
+        inputs = [table, ids.values, bags.splits, bags.weights_or_empty(table.dtype)]
+        inputs.append(bags.splits[1:])  # Only for its length, which is the number of bags.
+        return self._read("sum_bags", inputs, table.dtype, [(4, 0), (0, 1)], source)
+
+    def dot_bags(
+        self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
+    ) -> tf.Tensor:
+        inputs = [table, ids.values, bags.splits, values]
+        return self._read("dot_bags", inputs, arithmetic_type(table.dtype), [(1, 0)], source)
+
+    def _read(
+        self,
+        action: str,
+        inputs: list[tf.Tensor],
+        dtype: tf.DType,
+        like: list[tuple[int, int]],
+        source: View,
+    ) -> tf.Tensor:
+        """The one result of `action`, whose sizes are those of some axes of `inputs`."""
+        sizes = [
+            (i, axis) if inputs[i].shape[axis] is None else inputs[i].shape[axis]
+            for i, axis in like
+        ]
+        (result,) = stablehlo.call(
+            action, "", [], inputs, platform=self.platform, writes=False, outputs=[(dtype, sizes)]
+        )
+        return ordering.note_read(source, result)

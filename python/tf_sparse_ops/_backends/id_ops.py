@@ -230,3 +230,15 @@ def points(region: Region, places: tf.Tensor) -> Region:
         padding=padding,
         within=region.hull,
     )
+
+
+def offsets_of(region: Region) -> tf.Tensor:
+    """The flat offset in the parent of each element, or a negative number for a bad id."""
+    pitches = [math.prod(region.parent_shape[axis + 1 :]) for axis in range(len(region.ranges))]
+    terms = [as_vector(region.ranges[axis]) * pitches[axis] for axis in region.strided_axes]
+    if region.indices is not None:
+        points = tf.reshape(tf.cast(region.ids(), tf.int64), [-1, len(region.index_axes)])
+        starts = tf.reduce_sum(points * [pitches[axis] for axis in region.index_axes], axis=1)
+        terms.insert(region.position, tf.where(region.keys() < 0, -(2**62), starts))
+    offsets = sum(along(term, i, len(terms)) for i, term in enumerate(terms))
+    return tf.reshape(tf.cast(offsets, tf.int64), [-1])

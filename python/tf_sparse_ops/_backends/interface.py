@@ -8,9 +8,10 @@ from typing import Literal, TypeAlias
 
 import tensorflow as tf
 
+from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.linear import Derivatives
 from tf_sparse_ops._backends.updates import Update
-from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private.aliases import Op, Transform
 
@@ -54,6 +55,16 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def preview(self, update: Update) -> tf.Tensor:
         """The values that a catch-up would give its rows. Nothing is written."""
+
+    @abc.abstractmethod
+    def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
+        """The weighted sum of each bag's rows. `table` was read from `source`, or is like it."""
+
+    @abc.abstractmethod
+    def dot_bags(
+        self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
+    ) -> tf.Tensor:
+        """For each id, the dot product of its row with its bag's row of `values`."""
 
     @abc.abstractmethod
     def differentiable(

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_sparse_ops._backends import calls, linear
-from tf_sparse_ops._backends.dtypes import from_reals, to_reals
+from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.dtypes import arithmetic_type, from_reals, to_reals
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
 from tf_sparse_ops._backends.linear import Derivatives
 from tf_sparse_ops._backends.updates import Update
-from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import as_shape
 from tf_sparse_ops._private import library, tf_names
@@ -20,6 +21,10 @@ from tf_sparse_ops._private.aliases import Op, Transform
 
 def _region_inputs(view: View) -> list[tf.Tensor]:
     return view.region.inputs(view.handle.device)
+
+
+def _policy(ids: Ids) -> str:
+    return "IGNORE" if ids.skips_bad_ids else "DEFAULT"
 
 
 class Kernels(Backend):
@@ -71,6 +76,21 @@ class Kernels(Backend):
             dtype=rows.dtype,
             **rows.region.attrs,
         )
+
+    def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
+        weights = bags.weights_or_empty(table.dtype)
+        with tf.device(source.handle.device):  # Such as a server, which must not send its table.
+            return library.load().tensor_sum_bags(
+                table, ids.values, bags.splits, weights, _policy(ids)
+            )
+
+    def dot_bags(
+        self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
+    ) -> tf.Tensor:
+        with tf.device(source.handle.device):
+            return library.load().tensor_dot_bags(
+                table, ids.values, bags.splits, values, arithmetic_type(table.dtype), _policy(ids)
+            )
 
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives

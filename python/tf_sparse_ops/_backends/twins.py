@@ -90,7 +90,31 @@ def _rowwise_adagrad(var: T, accum: T, grad: T, *, lr: T, epsilon: T) -> Values:
     others = list(range(1, grad.shape.rank))
     accum += tf.reduce_mean(grad * grad, others)
     step = _like(var, lr) / (tf.sqrt(accum) + _like(var, epsilon))
-    return var - step[(..., *[None] * len(others))] * grad, accum
+    return var - _by_row(step, var) * grad, accum
+
+
+def _by_row(numbers: T, like: T) -> T:
+    return _like(like, numbers)[(..., *[None] * (like.shape.rank - numbers.shape.rank))]
+
+
+def _partial_rowwise_adam(
+    var: T, m: T, v: T, grad: T, *, beta1: T, beta2: T, epsilon: T, **step: T
+) -> Values:
+    squares = tf.reduce_mean(grad * grad, list(range(1, grad.shape.rank)))
+    m, v = _towards(m, grad, 1 - beta1), _towards(v, squares, 1 - beta2)
+    size = _like(v, adam_step_size(**step)) / (tf.sqrt(v) + _like(v, epsilon))
+    return var - _by_row(size, var) * m, m, v
+
+
+def _adam_per_row(
+    var: T, m: T, v: T, count: T, grad: T, *, beta1: T, beta2: T, **rest: T
+) -> Values:
+    count += 1
+    steps = count[(..., *[None] * (var.shape.rank - count.shape.rank))]
+    powers = {"beta1_power": beta1**steps, "beta2_power": beta2**steps}
+    return *_adam(
+        var, m, v, grad, beta1=beta1, beta2=beta2, use_nesterov=False, **powers, **rest
+    ), count
 
 
 def _adagrad_da(
@@ -190,6 +214,15 @@ def _adam_catch_up(
     return var, m * history[:, 1:2], v * history[:, 2:3], tf.maximum(since, step)
 
 
+def _exact_adam(
+    var: T, m: T, v: T, since: T, grad: T, *, step: T, history: T, ratios: T, shrink: T, **adam: T
+) -> Values:
+    state = {"step": step, "epsilon": adam["epsilon"], "history": history, "ratios": ratios}
+    var, m, v, since = _adam_catch_up(var, m, v, since, **state)
+    var -= tf.math.multiply_no_nan(var, _like(var, shrink))
+    return *_adam(var, m, v, grad, use_nesterov=False, **adam), tf.maximum(since, step + 1)
+
+
 TWINS: dict[str, Callable[..., Values]] = {
     "AdaMax": _adamax,
     "Adadelta": _adadelta,
@@ -198,12 +231,14 @@ TWINS: dict[str, Callable[..., Values]] = {
     "AdagradV2": _adagrad,
     "Adam": _adam,
     "AdamCatchUp": _adam_catch_up,
+    "AdamPerRow": _adam_per_row,
     "AdamWithAmsgrad": _adam,
     "Add": lambda var, grad: (var + grad,),
     "AddSign": _add_sign,
     "AverageCatchUp": _average_catch_up,
     "CenteredRMSProp": _rmsprop,
     "CenteredRMSPropWithoutMomentum": _rmsprop,
+    "ExactAdam": _exact_adam,
     "Ftrl": _ftrl,
     "FtrlV2": _ftrl,
     "GradientDescent": _gradient_descent,
@@ -211,6 +246,7 @@ TWINS: dict[str, Callable[..., Values]] = {
     "Lion": _lion,
     "Momentum": _momentum,
     "Nadam": _nadam,
+    "PartialRowwiseAdam": _partial_rowwise_adam,
     "PowerSign": _power_sign,
     "ProximalAdagrad": _proximal_adagrad,
     "ProximalGradientDescent": _proximal,

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.rounding import Rounding
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._private import library
 
@@ -65,6 +67,8 @@ class Update:
         gradient: The values for `variable.at(ids)`, if the rule takes any.
         ids: Which part of `variable` and of the slots changes. None means all of it.
         weight_decay: A scalar, or None for no decay.
+        bags: If the ids are in bags, `gradient` has one row for each bag.
+        rounding: How a 16-bit variable is rounded. None means to nearest.
     """
 
     rule: Rule
@@ -73,3 +77,5 @@ class Update:
     gradient: tf.Tensor | None = None
     ids: Ids | None = None
     weight_decay: tf.Tensor | None = None
+    bags: Bags | None = None
+    rounding: Rounding | None = None

@@ -10,7 +10,7 @@ from tf_sparse_ops._backends import id_ops, id_padding, shape_checks
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import as_shape, reshape
-from tf_sparse_ops._gradients import forms, recording, transfers
+from tf_sparse_ops._gradients import recording, stand_ins, transfers
 from tf_sparse_ops._gradients.forms import Rows
 from tf_sparse_ops._gradients.parts.solving import Solver
 from tf_sparse_ops._gradients.terms import Piece, Term, terms_of
@@ -135,8 +135,10 @@ def _rows_in(pieces: list[Piece], region: Region) -> tf.IndexedSlices:
         values.append(reshape(moved, (None, *region.shape[1:])))
     ids = Ids(tf.concat(places, 0), skips_bad_ids=True)
     rows = Rows(tf.concat(values, 0), ids)
-    # Our optimizers take `rows` as it is. Others need the rows outside the slice removed, which
-    # makes a GPU wait. A graph drops these ops if nothing uses them.
-    inside = tf.where(ids.values >= 0)[:, 0]
-    listed = (tf.gather(x, inside) for x in (rows.values, ids.values))
-    return forms.standing_for(rows, *listed, region.shape)
+
+    def listing() -> tuple[tf.Tensor, tf.Tensor]:
+        # Other optimizers need the rows outside the slice removed, which makes a GPU wait.
+        inside = tf.where(ids.values >= 0)[:, 0]
+        return tf.gather(rows.values, inside), tf.gather(ids.values, inside)
+
+    return stand_ins.standing_for(rows, listing, region.shape)

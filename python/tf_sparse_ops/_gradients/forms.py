@@ -5,20 +5,22 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops, id_padding, shape_checks
 from tf_sparse_ops._backends.arrays import move_axis
-from tf_sparse_ops._backends.dtypes import float64, widen
+from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, widen
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.sizes import as_shape, reshape
-from tf_sparse_ops._private.aliases import TapeGradient, Transform
+from tf_sparse_ops._private.aliases import Transform
 
-# What replicas send to each other, and the function that makes a gradient of their sum.
-Message: TypeAlias = tuple[TapeGradient, Callable[[TapeGradient], "Gradient"]]
+# What replicas send to each other, which is gradients in any nest, and
+# the function that makes a gradient of their sum.
+Message: TypeAlias = tuple[Any, Callable[[Any], "Gradient"]]
 
 
 class Gradient(abc.ABC):
@@ -43,6 +45,13 @@ class Gradient(abc.ABC):
     @abc.abstractmethod
     def to_message(self, shape: Sequence[int]) -> Message:
         """How the gradient of a variable of `shape` is summed over replicas."""
+
+    def checks(self, shape: Sequence[int], device: str) -> list[tf.Tensor]:
+        """What raises if the gradient does not fit a variable of `shape` on `device`."""
+        ids = self.ids
+        if ids is None or ids.skips_bad_ids:
+            return [self.values]
+        return [self.values, id_ops.checked(ids.values, shape[ids.axis], device)]
 
     def squared_norm(self) -> tf.Tensor:
         """As float64. The gradient must be `summed`."""
@@ -123,20 +132,69 @@ class Rows(Gradient):
         return tf.IndexedSlices(values, ids, tf.constant(sizes, tf.int64)), receive
 
 
-def standing_for(
-    gradient: Gradient, values: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]
-) -> tf.IndexedSlices:
-    """`values` at `ids`, for any optimizer. `sparse_form` finds `gradient`, which is equal."""
-    ids = tf.identity(ids)
-    ids._tso_form = (values, gradient, tuple(shape))
-    return tf.IndexedSlices(values, ids, as_shape(shape))
+@dataclasses.dataclass(frozen=True)
+class Bagged(Gradient):
+    """`values` has a row for each bag, which belongs at each of its ids, times that id's weight."""
+
+    values: tf.Tensor
+    ids: Ids
+    bags: Bags
+
+    @staticmethod
+    def joined(parts: Sequence[Bagged]) -> Bagged:
+        """The sum of several."""
+        ids = [tf.cast(part.ids.values, tf.int64) for part in parts]
+        lengths = tf.concat([part._lengths() for part in parts], 0)
+        weighted = any(part.bags.weights is not None for part in parts)
+        weights = tf.concat([part._weights() for part in parts], 0) if weighted else None
+        values = tf.concat([part.values for part in parts], 0)
+        skips = any(part.ids.skips_bad_ids for part in parts)
+        return Bagged(values, Ids(tf.concat(ids, 0), skips_bad_ids=skips), _bags(lengths, weights))
+
+    def _lengths(self) -> tf.Tensor:
+        """The size of each bag. Any padding goes to the last."""
+        splits = tf.cast(self.bags.splits, tf.int64)
+        ends = tf.concat([splits[1:-1], [tf.size(self.ids.values, tf.int64)]], 0)
+        return ends - splits[:-1]
+
+    def _weights(self) -> tf.Tensor:
+        if self.bags.weights is not None:
+            return self.bags.weights
+        return tf.ones_like(self.ids.values, arithmetic_type(self.values.dtype))
+
+    def to_rows(self) -> Rows:
+        """The same gradient with a row for each id."""
+        return Rows(self.bags.to_rows(self.values, self.ids.values), self.ids)
+
+    def map(self, transform: Transform) -> Bagged:
+        return Bagged(transform(self.values), self.ids, self.bags)
+
+    def summed(self) -> Rows:
+        return self.to_rows().summed()
+
+    def to_message(self, shape: Sequence[int]) -> Message:
+        # Replicas sum `tf.IndexedSlices` by joining them, and never look at the indices.
+        def receive(totals: list[tf.IndexedSlices]) -> Bagged:
+            by_bag, by_id = totals
+            weights = None if self.bags.weights is None else by_id.values
+            ids = dataclasses.replace(self.ids, values=by_id.indices)
+            return Bagged(by_bag.values, ids, _bags(by_bag.indices, weights))
+
+        by_bag = tf.IndexedSlices(self.values, self._lengths(), as_shape(shape, tf.int64))
+        ids = tf.cast(self.ids.values, tf.int64)
+        return [
+            by_bag,
+            tf.IndexedSlices(self._weights(), ids, as_shape(shape[:1], tf.int64)),
+        ], receive
+
+    def to_update(
+        self, rule: Rule, variable: View, slots: Sequence[View], decay: tf.Tensor | None = None
+    ) -> Update:
+        return Update(rule, variable, slots, self.values, self.ids, decay, self.bags)
 
 
-def sparse_form(gradient: tf.IndexedSlices, shape: Sequence[int]) -> Gradient:
-    """The cheapest form of the checked gradient for a variable of `shape`."""
-    values, form, its_shape = getattr(gradient.indices, "_tso_form", (None, None, None))
-    unchanged = values is gradient.values and its_shape == tuple(shape)
-    return form if unchanged else Rows.of(gradient, shape)
+def _bags(lengths: tf.Tensor, weights: tf.Tensor | None) -> Bags:
+    return Bags(tf.pad(tf.cumsum(lengths), [[1, 0]]), weights)
 
 
 def all_reduce(gradients: Sequence[Gradient], shapes: Sequence[Sequence[int]]) -> list[Gradient]:

@@ -7,9 +7,11 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import GATHERED, Region, ranges_from_bounds, region_attrs
 from tf_sparse_ops._gradients import recording
 from tf_sparse_ops._gradients.cutting import cut
+from tf_sparse_ops._gradients.pooling import Pooling
 from tf_sparse_ops._gradients.terms import Piece
 from tf_sparse_ops._private import library, tf_names
 from tf_sparse_ops._private.aliases import TapeGradient
@@ -75,6 +77,28 @@ def _scatter_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradient
     return [values] + [None] * 5
 
 
+def _pooling_of(op: tf.Operation) -> Pooling:
+    table, ids, splits, _ = op.inputs
+    if not table.shape.is_fully_defined():
+        raise ValueError(f"The gradient of {op.type} needs the shape of its table to be known.")
+    source = View(table, table.dtype, Region.whole(tuple(table.shape)))  # Only for its device.
+    skips = op.get_attr("bad_indices_policy") == b"IGNORE"
+    return Pooling(source, Ids(ids, skips_bad_ids=skips), splits)
+
+
+def _sum_bags_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradient | None]:
+    pooling, table, weights = _pooling_of(op), op.inputs[0], op.inputs[3]
+    grad = tf.convert_to_tensor(grad)
+    if weights.shape == [0]:
+        return [pooling.table_gradient(grad, None), None, None, None]
+    return [pooling.table_gradient(grad, weights), None, None, pooling.dot(table, grad)]
+
+
+def _dot_bags_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradient | None]:
+    pooling, grad = _pooling_of(op), tf.convert_to_tensor(grad)
+    return [pooling.table_gradient(op.inputs[3], grad), None, None, pooling.sum(op.inputs[0], grad)]
+
+
 def _register() -> None:
     reads = ("ResourceSliceRead", "ResourceSliceReadAdamCatchUp")
     for name in reads:
@@ -82,6 +106,8 @@ def _register() -> None:
         tf_names.register_read_only_resource_op(name)
     tf.RegisterGradient("TensorSliceRead")(_tensor_read_gradient)
     tf.RegisterGradient("TensorSliceScatter")(_scatter_gradient)
+    tf.RegisterGradient("TensorSumBags")(_sum_bags_gradient)
+    tf.RegisterGradient("TensorDotBags")(_dot_bags_gradient)
     for name in dir(library.load()):
         if name.startswith(("ResourceSlice", "CheckSlice")) and name not in reads:
             tf.no_gradient(name)

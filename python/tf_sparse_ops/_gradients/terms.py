@@ -123,16 +123,22 @@ def terms_of(gradient: TapeGradient) -> Terms:
     return Terms([gradient])
 
 
-def _joined_rows(gradient: tf.IndexedSlices) -> Terms:
-    """Undoes the concatenation by which TensorFlow sums sparse gradients, if some are ours."""
+def joined_parts(gradient: tf.IndexedSlices) -> list[tf.IndexedSlices]:
+    """Undoes the concatenation by which a graph sums sparse gradients. Empty if there is none."""
     ops = [x.op for x in (gradient.values, gradient.indices) if tf.is_symbolic_tensor(x)]
     joined = [op for op in ops if op.type == "ConcatV2" and tf.get_static_value(op.inputs[-1]) == 0]
-    if len(joined) == 2 and len(ops[0].inputs) == len(ops[1].inputs):
-        pairs = [
-            (values, ids.op.inputs[0] if ids.op.type == "Cast" and ids.dtype == tf.int64 else ids)
-            for values, ids in zip(ops[0].inputs[:-1], ops[1].inputs[:-1], strict=True)
-        ]
-        if any(_noted(ids, values) for values, ids in pairs):
-            terms = [x for pair in pairs for x in terms_of(tf.IndexedSlices(*pair)).all]
-            return note(gradient, terms)
+    if len(joined) != 2 or len(ops[0].inputs) != len(ops[1].inputs):
+        return []
+    return [
+        tf.IndexedSlices(
+            values, ids.op.inputs[0] if ids.op.type == "Cast" and ids.dtype == tf.int64 else ids
+        )
+        for values, ids in zip(ops[0].inputs[:-1], ops[1].inputs[:-1], strict=True)
+    ]
+
+
+def _joined_rows(gradient: tf.IndexedSlices) -> Terms:
+    parts = joined_parts(gradient)
+    if any(_noted(part.indices, part.values) for part in parts):
+        return note(gradient, [term for part in parts for term in terms_of(part).all])
     return Terms([gradient])

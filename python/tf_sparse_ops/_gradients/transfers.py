@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops
@@ -12,25 +10,13 @@ from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import along, reshape, sizes_of
 
 
-def _offsets(region: Region) -> tf.Tensor:
-    """The flat offset in the parent of each element, or a negative number for a bad id."""
-    pitches = [math.prod(region.parent_shape[axis + 1 :]) for axis in range(len(region.ranges))]
-    terms = [id_ops.as_vector(region.ranges[axis]) * pitches[axis] for axis in region.strided_axes]
-    if region.indices is not None:
-        points = tf.reshape(tf.cast(region.ids(), tf.int64), [-1, len(region.index_axes)])
-        starts = tf.reduce_sum(points * [pitches[axis] for axis in region.index_axes], axis=1)
-        terms.insert(region.position, tf.where(region.keys() < 0, -(2**62), starts))
-    offsets = sum(along(term, i, len(terms)) for i, term in enumerate(terms))
-    return tf.reshape(tf.cast(offsets, tf.int64), [-1])
-
-
 def transfer(values: tf.Tensor, source: Region, target: Region) -> tf.Tensor:
     """What `target` holds of an array that is zero but for `values`, added at `source`."""
     if source.same_as(target) and not target.may_repeat:
         return reshape(values, target.shape)
     if not (source.is_box and target.is_box):
-        offsets = _offsets(target)
-        places = id_ops.locate(offsets, _offsets(source))
+        offsets = id_ops.offsets_of(target)
+        places = id_ops.locate(offsets, id_ops.offsets_of(source))
         flat = id_ops.segment_sum(tf.reshape(values, [-1]), places, sizes_of(offsets)[0], 0)
         return reshape(flat, target.shape)
     return from_box(_move_box(values, source, target, range(len(target.ranges))), target)

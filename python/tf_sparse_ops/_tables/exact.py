@@ -16,7 +16,8 @@ import tensorflow as tf
 
 from tf_sparse_ops import _backends
 from tf_sparse_ops._backends import backend_for, id_ops, id_padding, twins
-from tf_sparse_ops._backends.dtypes import arithmetic_type
+from tf_sparse_ops._backends.dtypes import arithmetic_type, float64
+from tf_sparse_ops._backends.rounding import Rounding
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
@@ -51,6 +52,7 @@ class ExactTable(Table):
         self._owner: Callable[[], Optimizer | None] = lambda: None
         self._on_owners_death: weakref.finalize[Any, Any] | None = None
         self._owner_count = 1
+        self._rounding_seed: int | None = None
         self._settings: Settings | None = None
         self._slots: list[weakref.ref[keras.Variable]] = []
         self._whole_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
@@ -119,7 +121,7 @@ class ExactTable(Table):
         self.catch_up()
         step = self._state(0)["step"]
         _assign(self._clock, tf.concat([[step], [1.0, 0.0, 1.0]], 0)[None])
-        self._owner, self._settings = lambda: None, None
+        self._owner, self._settings, self._rounding_seed = lambda: None, None, None
         self._owner_count += 1
         _assign(self._owners, np.zeros(self._owner_count))
         for reference, shared in zip(self._slots, (self._m, self._v), strict=False):
@@ -196,14 +198,21 @@ class ExactTable(Table):
             attached = tf.shape(replicas.read(self._clock, replica))[0] > 1
             tf.cond(attached, functools.partial(check, replica), lambda: None)
 
-    def before_update(self, update: Update) -> list[Update]:
-        """First brings the rows up to date, and counts them as having taken this step."""
-        replica = tf_names.replica_id() or 0
-        state = self._state(replica)
-        # With the history one line longer, a catch-up to the next step does just that.
-        history = tf.concat([state["history"][:1], state["history"]], 0)
-        state |= {"step": state["step"] + 1, "history": history}
-        return [self._catch_up_of(update.ids, state, replica), update]
+    def make_current(self, ids: Ids) -> None:
+        self.catch_up(
+            replicas.view(self.weight).at(dataclasses.replace(ids, skips_bad_ids=True)).region
+        )
+
+    def before_update(self, update: Update) -> Update:
+        """Makes one pass over memory both catch the rows up and update them."""
+        replica, arguments = tf_names.replica_id() or 0, update.rule.arguments
+        catch_up = self._catch_up_of(update.ids, self._state(replica), replica)
+        decay = float64(0) if update.weight_decay is None else update.weight_decay
+        rule = Rule(
+            "ExactAdam", catch_up.rule.arguments | arguments | {"shrink": decay * arguments["lr"]}
+        )
+        self._rounding_seed = update.rounding.seed if update.rounding else None
+        return dataclasses.replace(update, rule=rule, slots=catch_up.slots, weight_decay=None)
 
     def after_update(self, update: Update) -> None:
         """Records the step in the history, for the rows that it did not reach."""
@@ -235,7 +244,11 @@ class ExactTable(Table):
         return Update(Rule("AdamCatchUp", state), table, slots, ids=ids)
 
     def _advance(self, ids: Ids, state: State, replica: int) -> Op:
-        return tf.group(_backends.update([self._catch_up_of(ids, state, replica)]))
+        update = self._catch_up_of(ids, state, replica)
+        if self._rounding_seed is not None:  # A step's own rounding has other random bits.
+            rounding = Rounding(tf.cast(state["step"], tf.int64), self._rounding_seed ^ 1)
+            update = dataclasses.replace(update, rounding=rounding)
+        return tf.group(_backends.update([update]))
 
     def _state(self, replica: int) -> State:
         return _unpack(replicas.read(self._clock, replica))

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_ops._backends.updates import Update
+from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._variables import pending
 
@@ -24,9 +25,12 @@ class Table:
         """The rows at a vector of `ids`, with a gradient for the weight."""
         raise NotImplementedError
 
-    def before_update(self, update: Update) -> list[Update]:
+    def make_current(self, ids: Ids) -> None:
+        """Finishes the work that was put off for some rows, so that they can be read."""
+
+    def before_update(self, update: Update) -> Update:
         """What to run in place of `update`. A step may bring its rows in several parts."""
-        return [update]
+        return update
 
     def after_update(self, update: Update) -> None:
         """Ends a step. Only the rule and the weight decay of `update` count."""

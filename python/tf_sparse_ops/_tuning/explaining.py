@@ -11,7 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._gradients import terms
+from tf_sparse_ops._gradients import stand_ins, terms
+from tf_sparse_ops._gradients.forms import Bagged
 from tf_sparse_ops._private import costs, tf_names, versions
 from tf_sparse_ops._private.aliases import Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
@@ -24,6 +25,10 @@ _PROBE_SHAPE = (5, 7)
 _STOCK_SCALING = costs.Cost(
     "Keras's LossScaleOptimizer looks at all of its gradient.",
     "Wrap the optimizer in tso.optimizers.LossScaleOptimizer before compiling.",
+)
+_STANDS_STILL = (
+    "It is {}, so a step of less than half the gap between two such numbers is rounded away. "
+    'Use an optimizer of tso.optimizers with rounding="stochastic".'
 )
 _STOCK_SWEEP = costs.Cost(
     "Its gradient is sparse, but this stock optimizer sweeps the whole table.",
@@ -39,7 +44,7 @@ class WeightReport:
         path: The weight's path.
         size: How many elements it has.
         trained: How many of them are trained.
-        gradient: The form of its gradient: "dense", "part", "rows" or "none".
+        gradient: The form of its gradient: "dense", "part", "rows", "bags" or "none".
         update: How it is updated, such as "fused, lazy".
         state_bytes: The size of its optimizer state.
         notes: Each piece of work of the weight's size, with its cause and remedy, and other advice.
@@ -102,6 +107,12 @@ def explain(model: keras.Model, x: Any, y: Any = None) -> Report:
         raise TypeError(f"model must be a Keras 3 model, but is of type {type(model).__name__}.")
     if not model.built or getattr(model, "optimizer", None) is None:
         raise ValueError("explain needs a model that is built and compiled with an optimizer.")
+    inner = getattr(model.optimizer, "inner_optimizer", None)
+    for optimizer in (model.optimizer, inner):
+        if isinstance(optimizer, SliceOptimizer) and not optimizer.built:  # Makes loaded slices.
+            optimizer._plan = dataclasses.replace(
+                optimizer._plan.for_weights(model.trainable_weights), weights=[], trained=[]
+            )
     batch = next(iter(x)) if isinstance(x, tf.data.Dataset) else (x, y)
     reports: list[WeightReport] = []
 
@@ -149,11 +160,17 @@ def _report(
             costs.report(weight, _STOCK_SWEEP)
     notes = list(map(str, found.get(tf_names.unique_id(weight), [])))
 
+    is_cut = is_sliced and not notes
+    if tf.as_dtype(weight.dtype).size == 2 and getattr(optimizer, "rounding", None) != "stochastic":
+        notes.append(_STANDS_STILL.format(weight.dtype))
+
     update = "fused" if is_ours else "stock ops"
     if is_ours and is_sparse:
         update += ", " + getattr(optimizer, "sparse_mode", "lazy")
     trained = sum(math.prod(target_of(part).shape) for part in parts)
-    form = "rows" if is_sparse else "part" if is_sliced and not notes else "dense"
+    form = "rows" if is_sparse else "part" if is_cut else "dense"
+    if isinstance(gradients[0], tf.IndexedSlices):
+        form = "bags" if isinstance(stand_ins.form_behind(gradients[0]), Bagged) else form
     return WeightReport(label(weight), size, trained, form, update, 0, tuple(notes))
 
 
@@ -163,7 +180,7 @@ def _trained_parts(weight: keras.Variable, optimizer: Optimizer) -> tuple[list[A
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         optimizer = optimizer.inner_optimizer
     if isinstance(optimizer, SliceOptimizer):
-        parts, optimizer = optimizer._parts(weight), optimizer.inner_optimizer
+        parts, optimizer = optimizer._plan.parts(weight), optimizer.inner_optimizer
     if parts and versions.is_multi_optimizer(optimizer):
         optimizer = optimizer._optimizer_map(parts[0])
     return parts, optimizer

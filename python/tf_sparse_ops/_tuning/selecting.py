@@ -14,7 +14,7 @@ from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._tuning import scoring
 from tf_sparse_ops._tuning.weights import matching, path_of
 from tf_sparse_ops._variables.slice_variable import SliceVariable
-from tf_sparse_ops.optimizers._slice_optimizer import _overlap
+from tf_sparse_ops.optimizers._plan import overlap
 
 
 def select(
@@ -52,7 +52,7 @@ def select(
     for pattern, part in made:
         by_weight.setdefault(id(part.parent), []).append((pattern, part))
     for group in by_weight.values():
-        if shared := _overlap([part for _, part in group]):
+        if shared := overlap([part for _, part in group]):
             (first, part), (second, _) = group[shared[0]], group[shared[1]]
             raise ValueError(
                 f"The rules {first!r} and {second!r} overlap in {path_of(part.parent)}, so some "

@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._gradients import cutting
-from tf_sparse_ops._private import tf_names, trackables
+from tf_sparse_ops._private import trackables
 from tf_sparse_ops._private.aliases import TapeGradient
 from tf_sparse_ops._private.keras_names import Store
-from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops._variables.sharded import ShardedSlice
 from tf_sparse_ops._variables.slice_variable import SliceVariable
-from tf_sparse_ops.optimizers._slice_optimizer import _checked, _overlap, _Plan
+from tf_sparse_ops.optimizers._plan import Plan
 
 try:
     import tf_keras
@@ -86,7 +84,7 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
         *,
         others: str = "train",
     ) -> None:
-        inner, plan = _inner(inner), _plan(slices, others)
+        inner, plan = _inner(inner), Plan.of(slices, others)
         super().__init__(name or "SliceOptimizer")
         for option in _OPTIONS:  # The base class has set defaults, which would hide the inner ones.
             self.__dict__.pop(option, None)
@@ -107,11 +105,6 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
         else:
             super().__setattr__(name, value)
 
-    def _parts(self, weight: tf.Variable) -> list[Any]:
-        """What is trained of `weight`: its slices, itself, or nothing."""
-        whole = self._plan.others == "train" or isinstance(weight, SliceVariable)
-        return self._plan.by_weight.get(tf_names.unique_id(weight), [weight] * whole)
-
     def build(self, var_list: Sequence[tf.Variable]) -> None:
         """Builds `inner` for the slices, and for the weights in `var_list` that have none."""
         plan, inner = self._plan, self.inner_optimizer
@@ -119,29 +112,22 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
             return
         if hasattr(self, "_layout") and self._layout.refused:
             raise ValueError(_OTHER_STATE)
-        known = set(map(tf_names.unique_id, var_list))
-        for key, (part, *_) in plan.by_weight.items():
-            if key not in known:
-                raise ValueError(
-                    f"{part.name} is a slice of {weight_of(part).name}, which the model does not "
-                    "train. Make that weight's layer trainable; only the slice will change."
-                )
-        parts = [(i, part) for i, weight in enumerate(var_list) for part in self._parts(weight)]
+        plan = plan.for_weights(var_list)
+        parts = [(i, part) for i, weight in enumerate(var_list) for part in plan.parts(weight)]
         facts = [
             (i, part._digest if isinstance(part, SliceVariable) else part.shape.as_list())
             for i, part in parts
         ]
-        trained = [part for _, part in parts]
         with tf.init_scope():
             digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
             layout = _Layout(digest, inner.iterations)
             self.__dict__["_layout"] = layout  # It stays, even if a waiting restore raises below.
             self._track_trackable(layout, "_layout", overwrite=True)
             if isinstance(inner, tf_keras.optimizers.Optimizer):
-                inner.build(trained)
+                inner.build(plan.trained)
             else:
-                inner._create_all_weights(trained)
-        plan.weights, plan.trained = list(var_list), trained
+                inner._create_all_weights(plan.trained)
+        self._plan = plan
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
@@ -153,16 +139,10 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
     ) -> Any:
         """Takes gradients for whole weights, and passes on the parts that are trained."""
         pairs = list(grads_and_vars)
-        self.build([weight for _, weight in pairs])
-        parts: list[tuple[TapeGradient | None, tf.Variable]] = []
-        checks: list[tf.Tensor] = []
-        for given, weight in pairs:
-            own = self._parts(weight)
-            if given is None or not own or own[0] is weight:
-                parts += [(given, part) for part in own]
-                continue
-            grad = _checked(given, weight, own[0].device, checks)
-            parts += [(cutting.cut(grad, part._elements().region), part) for part in own]
+        weights = [weight for _, weight in pairs]
+        self.build(weights)
+        gradients, variables, checks = self._plan.cut([given for given, _ in pairs], weights)
+        parts = list(zip(gradients, variables, strict=True))
         aggregate = experimental_aggregate_gradients and not skip_gradients_aggregation
         with tf.control_dependencies([tf.group(checks)]):
             return self.inner_optimizer.apply_gradients(
@@ -245,25 +225,3 @@ def _inner(inner: Any) -> Any:
     if isinstance(inner, tf_keras.mixed_precision.LossScaleOptimizer):
         raise ValueError("Put the LossScaleOptimizer around the SliceOptimizer, not inside it.")
     return tf_keras.optimizers.get(inner)
-
-
-def _plan(slices: Sequence[SliceVariable | ShardedSlice], others: str) -> _Plan:
-    """Checks the constructor's arguments, and groups the slices by weight."""
-    if others not in ("train", "freeze"):
-        raise ValueError(f'others = {others!r}, but it must be "train" or "freeze".')
-    given = [slices] if isinstance(slices, SliceVariable | ShardedSlice) else slices
-    parts = [p for s in given for p in (s.variables if isinstance(s, ShardedSlice) else [s])]
-    if others == "freeze" and not parts:
-        raise ValueError('slices is empty, so with others="freeze" nothing would be trained.')
-    plan = _Plan(parts, others)
-    for i, part in enumerate(parts):
-        if not isinstance(part, SliceVariable):
-            raise TypeError(f"slices[{i}] must be a SliceVariable, but is {part!r}.")
-        plan.by_weight.setdefault(tf_names.unique_id(weight_of(part)), []).append(part)
-    for group in plan.by_weight.values():
-        if shared := _overlap(group):
-            raise ValueError(
-                f"{group[shared[0]]!r} and {group[shared[1]]!r} overlap, or may as they move, so "
-                "some elements would be updated twice. Use slices that share no element."
-            )
-    return plan

@@ -1,5 +1,6 @@
 """Embedding layers that work together with our optimizers."""
 
 from tf_sparse_ops.layers._embedding import Embedding
+from tf_sparse_ops.layers._embedding_bag import EmbeddingBag
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "EmbeddingBag"]

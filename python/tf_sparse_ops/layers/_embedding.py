@@ -13,6 +13,16 @@ from tf_sparse_ops._tables.exact import ExactTable
 from tf_sparse_ops._tables.table import table_of
 
 
+def share_table(layer: keras.layers.Embedding) -> None:
+    """Lets an exact optimizer train the table of a layer that has just been built."""
+    # Workers that step at their own pace have no dense run to equal.
+    asynchronous = isinstance(
+        tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
+    )
+    if layer.quantization_mode is None and not asynchronous:
+        ExactTable(keras_names.table_weight(layer))
+
+
 @keras.saving.register_keras_serializable(package="tf_sparse_ops")
 class Embedding(keras.layers.Embedding):
     """`keras.layers.Embedding`, whose lookups include the steps that an exact optimizer deferred.
@@ -37,12 +47,7 @@ class Embedding(keras.layers.Embedding):
         if self.built:
             return
         super().build(input_shape)
-        # Workers that step at their own pace have no dense run to equal.
-        asynchronous = isinstance(
-            tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
-        )
-        if self.quantization_mode is None and not asynchronous:
-            ExactTable(keras_names.table_weight(self))
+        share_table(self)
 
     def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
         """Quantizes the table, as the stock layer does."""

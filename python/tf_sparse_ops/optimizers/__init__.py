@@ -1,6 +1,6 @@
 """Keras 3 optimizers that are fused on slices and whole variables, and lazy on sparse gradients."""
 
-from tf_sparse_ops.optimizers._adam import Adam, AdamW
+from tf_sparse_ops.optimizers._adam import Adam, AdamW, PartialRowwiseAdam
 from tf_sparse_ops.optimizers._family import (
     SGD,
     Adadelta,
@@ -26,6 +26,7 @@ __all__ = [
     "Lion",
     "LossScaleOptimizer",
     "Nadam",
+    "PartialRowwiseAdam",
     "RMSprop",
     "RowwiseAdagrad",
     "SliceOptimizer",

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._gradients.forms import Gradient
 from tf_sparse_ops._private import costs
-from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.exact import ExactTable
 from tf_sparse_ops._tables.table import table_of
@@ -32,16 +32,30 @@ def _exact_table(variable: AnyVariable) -> ExactTable | None:
     return table if isinstance(table, ExactTable) else None
 
 
+def _arguments(optimizer: Optimizer, lr: tf.Tensor, step: tf.Tensor) -> dict[str, tf.Tensor]:
+    shared = betas(optimizer)
+    powers = {f"{name}_power": shared[name] ** step for name in ("beta1", "beta2")}
+    return {"lr": lr, **powers, **shared}
+
+
 class _FusedAdam(FusedOptimizer):
-    def __init__(self, *args: Any, sparse_mode: str = "lazy", **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, sparse_mode: str = "lazy", bias_correction: str = "global", **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self.sparse_mode = sparse_mode
+        self.sparse_mode, self.bias_correction = sparse_mode, bias_correction
         self._check_mode()
 
     def _check_mode(self) -> None:
         mode = self.sparse_mode
         if mode not in ("lazy", "exact"):
             raise ValueError(f'sparse_mode = {mode!r}, but it must be "lazy" or "exact".')
+        if self.bias_correction not in ("global", "per_row"):
+            raise ValueError(
+                f'bias_correction = {self.bias_correction!r}, but it must be "global" or "per_row".'
+            )
+        if self.bias_correction == "per_row" and (mode == "exact" or self.amsgrad):
+            raise ValueError('bias_correction="per_row" needs sparse_mode="lazy", and no amsgrad.')
         for option in ("amsgrad", "use_ema"):
             if mode == "exact" and getattr(self, option):
                 raise ValueError(
@@ -51,15 +65,27 @@ class _FusedAdam(FusedOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that make this optimizer."""
-        return {**super().get_config(), "sparse_mode": self.sparse_mode}
+        own = {"bias_correction": self.bias_correction} if self._row_slot() else {}
+        return super().get_config() | {"sparse_mode": self.sparse_mode} | own
+
+    def _row_slot(self) -> tuple[str, str] | None:
+        return ("row_count", "float64") if self.bias_correction == "per_row" else None
 
     def _slot_names(self) -> Sequence[str]:
-        return ["momentum", "velocity"] + ["velocity_hat"] * bool(self.amsgrad)
+        third = ["row_count"] if self._row_slot() else ["velocity_hat"] * bool(self.amsgrad)
+        return ["momentum", "velocity", *third]
+
+    def _build_slots(self, variables: list[AnyVariable]) -> None:
+        if not self._row_slot():
+            super()._build_slots(variables)
+            return
+        keras.optimizers.Optimizer.build(self, variables)
+        self.add_optimizer_variables(variables, self._slot_names())
 
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
-        shared = betas(self)
-        powers = {f"{name}_power": shared[name] ** step for name in ("beta1", "beta2")}
-        return Rule("AdamWithAmsgrad" if self.amsgrad else "Adam", {"lr": lr, **powers, **shared})
+        if self._row_slot():
+            return Rule("AdamPerRow", {"lr": lr, **betas(self)})
+        return Rule("AdamWithAmsgrad" if self.amsgrad else "Adam", _arguments(self, lr, step))
 
     def _settings(self) -> tuple[float, float, float]:
         settings = (self.beta_1, self.beta_2, self.epsilon)
@@ -92,16 +118,16 @@ class _FusedAdam(FusedOptimizer):
             trained = self._find(variable)
             slots, trained.table = trained.slots, table
             table.attach(self, slots["momentum"], slots["velocity"], self._settings())
-        self._built_mode = self.sparse_mode
+        self._built_modes = f"{self.sparse_mode} {self.bias_correction}"
 
     def _check(
         self, trained: list[Trained], gradients: list[Gradient], variables: list[AnyVariable]
     ) -> list[tf.Operation]:
         checks = super()._check(trained, gradients, variables)
         self._check_mode()
-        if self.sparse_mode != self._built_mode:
+        if f"{self.sparse_mode} {self.bias_correction}" != self._built_modes:
             raise ValueError(
-                "sparse_mode cannot change once the optimizer is built. Make a new one."
+                "bias_correction and sparse_mode cannot change once the optimizer is built."
             )
         if self.sparse_mode != "exact":
             return checks
@@ -140,6 +166,10 @@ class Adam(_FusedAdam, keras.optimizers.Adam):
     Args:
         sparse_mode: With "lazy", only the rows in a sparse gradient change. With "exact", a table
             of `tf_sparse_ops.layers.Embedding` trains as under dense Adam.
+        bias_correction: "global" goes by the optimizer's step. "per_row" goes by the number of
+            updates that a row has had, so a row's first step is as large whenever it comes.
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -156,5 +186,38 @@ class AdamW(_FusedAdam, keras.optimizers.AdamW):
 
     Args:
         sparse_mode: "lazy" or "exact", as for `Adam`.
+        bias_correction: "global" or "per_row", as for `Adam`.
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
+
+
+@register
+class PartialRowwiseAdam(FusedOptimizer, keras.optimizers.Adam):
+    """Lazy Adam with one second moment per row, which averages the row's mean squared gradient.
+
+    It has about half of Adam's state. A row is one position along the first axis.
+
+    >>> table = tf.Variable(tf.zeros([2, 2]))
+    >>> gradient = tf.IndexedSlices(tf.constant([[1.0, 7.0]]), tf.constant([1]))
+    >>> tso.optimizers.PartialRowwiseAdam(0.5).apply([gradient], [table])
+    >>> print(table.numpy()[1].round(2))
+    [-0.1 -0.7]
+
+    Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
+        **kwargs: The arguments of Keras's `Adam` but `amsgrad`, which may also come by position.
+    """
+
+    def _slot_names(self) -> Sequence[str]:
+        if self.amsgrad:
+            raise ValueError("PartialRowwiseAdam has no amsgrad.")
+        return ["momentum", "velocity"]
+
+    def _row_slot(self) -> tuple[str, None]:
+        return "velocity", None
+
+    def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
+        return Rule("PartialRowwiseAdam", _arguments(self, lr, step))

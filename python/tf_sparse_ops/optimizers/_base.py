@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops
 from tf_sparse_ops._backends.dtypes import arithmetic_type, real_shape, widen
 from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._gradients import forms
@@ -64,11 +64,27 @@ class FusedOptimizer(KeepsState):
             ]
             cls.__signature__ = inspect.Signature([*named, *own, keywords])
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, rounding: str = "nearest", seed: int | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self._state = State()
+        self.rounding, self.seed = rounding, seed
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that make this optimizer, but for ours that have their default."""
+        own = {"rounding": self.rounding, "seed": self.seed}
+        return super().get_config() | (
+            {} if (self.rounding, self.seed) == ("nearest", None) else own
+        )
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name == "rounding" and value not in ("nearest", "stochastic"):
+            raise ValueError(f'rounding = {value!r}, but it must be "nearest" or "stochastic".')
+        if name == "seed" and not isinstance(value, int | None):
+            raise TypeError(f"seed = {value!r}, but it must be an integer or None.")
+        if name in ("rounding", "seed") and self.built:
+            raise ValueError(f"{name} cannot change once the optimizer is built. Make a new one.")
         if name == "ema_momentum" and "_state" in vars(self):  # Waiting rows need the old one.
             with tf_names.creation_scope():
                 for average in self._state.averages:
@@ -86,8 +102,9 @@ class FusedOptimizer(KeepsState):
     def _build_slots(self, variables: list[AnyVariable]) -> None:
         super().build(variables)
 
-    def _slot_shape(self, variable: AnyVariable, name: str) -> Sequence[int]:
-        return real_shape(variable)
+    def _row_slot(self) -> tuple[str, str | None] | None:
+        """The slot that has one number per row, if any, and its dtype if that is fixed."""
+        return None
 
     def _var_key(self, variable: AnyVariable) -> str:
         return key_of(variable)
@@ -120,6 +137,11 @@ class FusedOptimizer(KeepsState):
             for replica in tf_names.copies_of(variable) if moving else ():
                 replica._has_state_by_id = True
             trained = Trained(target_of(variable), moving.axis if moving else 0, bool(moving))
+            if self.rounding == "stochastic" and tf.as_dtype(variable.dtype).size == 2:
+                # Workers must agree, so no seed is drawn. Each variable gets bits of its own.
+                trained.rounding_seed = zlib.crc32(
+                    f"{self.seed or 0} {len(state.trained)}".encode()
+                )
             state.trained.setdefault(key_of(variable), trained)
         inherit_exclusions(self, state.targets)
         with self._making_state(state.targets, state.targets), tf_names.creation_scope():
@@ -140,13 +162,13 @@ class FusedOptimizer(KeepsState):
         initializer: str | keras.Initializer = "zeros",
     ) -> keras.Variable:
         """Adds a slot beside `reference_variable`. That of a 16-bit variable is float32."""
-        name = name or "var"
+        name, shape = name or "var", real_shape(reference_variable)
+        dtype = arithmetic_type(reference_variable.dtype).name
+        if (row_slot := self._row_slot()) and row_slot[0] == name:
+            shape, dtype = tuple(reference_variable.shape)[:1], row_slot[1] or dtype
         with replicas.beside(reference_variable):
             slot = self.add_variable(
-                self._slot_shape(reference_variable, name),
-                initializer,
-                arithmetic_type(reference_variable.dtype).name,
-                name=f"{slot_prefix(reference_variable)}_{name}",
+                shape, initializer, dtype, name=f"{slot_prefix(reference_variable)}_{name}"
             )
         if trained := self._state.trained.get(self._var_key(reference_variable)):
             trained.slots[name] = slot
@@ -188,13 +210,9 @@ class FusedOptimizer(KeepsState):
         # A kernel checks its own input, but no other write may start before that check either.
         checks += [gradient for gradient, _ in scales]
         for one, gradient, (given, _) in zip(trained, gradients, pairs, strict=True):
-            if (ids := gradient.ids) is not None:
-                size, device = one.variable.shape[ids.axis], replicas.local(one.variable).device
-                checks.append(gradient.values)
-                if not ids.skips_bad_ids:
-                    checks.append(id_ops.checked(ids.values, size, device))
-            elif not (isinstance(given, tf.Tensor) and given.shape.is_fully_defined()):
-                checks.append(gradient.values)
+            is_known = isinstance(given, tf.Tensor) and given.shape.is_fully_defined()
+            if gradient.ids is not None or not is_known:
+                checks += gradient.checks(one.variable.shape, replicas.local(one.variable).device)
         calls = OptimizerState(self).calls
         with tf.control_dependencies([tf.group(checks)]):
             if scales:
@@ -250,6 +268,8 @@ class FusedOptimizer(KeepsState):
         needed += ["gradient_accumulator"] * bool(self.gradient_accumulation_steps)
         _refusals.check_slots(trained, needed)
         _refusals.check_gradients(trained, gradients, variables)
+        if self._row_slot():
+            _refusals.check_ids_are_rows(self, gradients, variables)
         return []
 
     def finalize_variable_values(self, var_list: Sequence[AnyVariable] | None = None) -> None:

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, real_shape
+from tf_sparse_ops._backends.dtypes import arithmetic_type, float64
 from tf_sparse_ops._backends.updates import Rule
-from tf_sparse_ops._gradients.forms import Gradient
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.optimizers._base import FusedOptimizer, register
-from tf_sparse_ops.optimizers._state import Trained
 
 
 def betas(optimizer: Optimizer) -> dict[str, tf.Tensor]:
@@ -33,6 +31,8 @@ class SGD(FusedOptimizer, keras.optimizers.SGD):
     [1.  0.5]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -59,6 +59,8 @@ class Adamax(FusedOptimizer, keras.optimizers.Adamax):
     [1.  0.5]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -81,6 +83,8 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
     [1.   0.47]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -117,6 +121,8 @@ class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
     [1.   0.52]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -142,25 +148,16 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
     [1.   0.52]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of Keras's `Adagrad`, which may also come by position.
     """
 
     def _slot_names(self) -> Sequence[str]:
         return ["accumulator"]
 
-    def _slot_shape(self, variable: AnyVariable, name: str) -> Sequence[int]:
-        return tuple(variable.shape)[:1] if name == "accumulator" else real_shape(variable)
-
-    def _check(
-        self, trained: list[Trained], gradients: list[Gradient], variables: list[AnyVariable]
-    ) -> list[tf.Operation]:
-        for gradient, variable in zip(gradients, variables, strict=True):
-            if gradient.ids is not None and gradient.ids.axis != 0:
-                raise ValueError(
-                    f"RowwiseAdagrad has state by row, so it takes ids only along axis 0, but "
-                    f"{variable.name} has them along axis {gradient.ids.axis}."
-                )
-        return super()._check(trained, gradients, variables)
+    def _row_slot(self) -> tuple[str, None]:
+        return "accumulator", None
 
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
         return Rule("RowwiseAdagrad", {"lr": lr, "epsilon": float64(self.epsilon)})
@@ -177,6 +174,8 @@ class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
     [1.   0.86]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -200,6 +199,8 @@ class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
     [1.   0.68]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -227,6 +228,8 @@ class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
     [1.   0.22]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -255,6 +258,8 @@ class Lion(FusedOptimizer, keras.optimizers.Lion):
     [1.  0.5]
 
     Args:
+        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        seed: That of stochastic rounding. None is the same as 0.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 

@@ -9,7 +9,8 @@ import tensorflow as tf
 from tf_sparse_ops._backends import shape_checks
 from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, is_trainable, to_reals, widen
 from tf_sparse_ops._gradients import terms
-from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows, sparse_form
+from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
+from tf_sparse_ops._gradients.stand_ins import sparse_form
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient, Transform
 from tf_sparse_ops._variables.core import moving_of

@@ -119,3 +119,17 @@ def check_gradients(
                 f"With use_ema or gradient accumulation, {variable.name} takes ids only along "
                 f"axis {one.axis}, which the optimizer was built for."
             )
+
+
+def check_ids_are_rows(
+    optimizer: keras.optimizers.Optimizer,
+    gradients: Sequence[Gradient],
+    variables: Sequence[AnyVariable],
+) -> None:
+    """Raises for ids along another axis than the first, for an optimizer with state by row."""
+    for gradient, variable in zip(gradients, variables, strict=True):
+        if gradient.ids is not None and gradient.ids.axis != 0:
+            raise ValueError(
+                f"{type(optimizer).__name__} has state by row, so it takes ids only along axis 0, "
+                f"but {variable.name} has them along axis {gradient.ids.axis}."
+            )

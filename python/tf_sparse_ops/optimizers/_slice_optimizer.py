@@ -10,88 +10,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops
-from tf_sparse_ops._geometry.overlaps import RegionIndex
-from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._gradients import terms
-from tf_sparse_ops._gradients.forms import Rows
 from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables.core import moving_of, weight_of
-from tf_sparse_ops._variables.selections import Selection
-from tf_sparse_ops._variables.sharded import ShardedSlice
-from tf_sparse_ops._variables.slice_variable import SliceVariable
-from tf_sparse_ops.optimizers import _identity, _refusals, _table_costs
+from tf_sparse_ops.optimizers import _refusals
 from tf_sparse_ops.optimizers._base import inherit_exclusions, register
 from tf_sparse_ops.optimizers._checkpoints import KeepsState
 from tf_sparse_ops.optimizers._identity import Weight
+from tf_sparse_ops.optimizers._plan import Cut, Plan
 from tf_sparse_ops.optimizers._preparation import target_of
 from tf_sparse_ops.optimizers._wrapper import Wrapper
-
-
-@dataclasses.dataclass
-class _Plan:
-    """What is trained. Neither Keras nor TensorFlow tracks what is in here.
-
-    Attributes:
-        slices: Until `build`, those that came from a config are still dicts.
-        others: Whether to "train" or "freeze" the weights that have no slice.
-        saved_weights: The weights that such a config lists.
-        weights: What `build` was given.
-        trained: What the inner optimizer was built for.
-        by_weight: The slices of each weight, by its key.
-    """
-
-    slices: list[Any]
-    others: str
-    saved_weights: list[Weight] = dataclasses.field(default_factory=list)
-    weights: list[AnyVariable] = dataclasses.field(default_factory=list)
-    trained: list[AnyVariable] = dataclasses.field(default_factory=list)
-    by_weight: dict[str, list[SliceVariable]] = dataclasses.field(default_factory=dict)
-
-
-def _overlap(group: list[SliceVariable]) -> tuple[int, int] | None:
-    """The positions of two slices of one weight that share an element, or may as they move."""
-    if len(group) == 1:
-        return None
-    for i, part in enumerate(group):
-        if moving_of(part):
-            return (0, i) if i else (0, 1)
-    return RegionIndex([part._region for part in group]).first_overlap()
-
-
-def _revive(
-    configs: list[Any], saved: list[Weight], weights: list[AnyVariable]
-) -> list[SliceVariable]:
-    """Makes the slices that `configs` describe. `saved` lists the weights trained then."""
-    live = [Weight.of(weight, with_values=False) for weight in weights]
-    now_at = {then: now for now, then in _identity.pair(saved, live).items()}
-
-    def revive(config: dict[str, Any]) -> SliceVariable:
-        region, position = Region.from_config(config["region"]), config["position"]
-        found = [i for i, weight in enumerate(live) if weight.shape == region.parent_shape]
-        if saved and position is not None:
-            found = [now_at[position]] if position in now_at else []
-        elif position is not None:  # Format 1 has no list, so a name that is kept goes first.
-            named = [
-                i for i in found if live[i].path.split("/")[-2:] == config["path"].split("/")[-2:]
-            ]
-            found = named if len(named) == 1 else [i for i in found if i == position]
-        parts = config["path"].split("/")
-        for count in range(1, len(parts) + 1):  # Saved before its first step: go by the path's end.
-            if len(found) > 1:
-                found = [i for i in found if live[i].path.split("/")[-count:] == parts[-count:]]
-        if len(found) != 1:
-            raise ValueError(
-                f"The saved optimizer trains a slice of {config['path']}, of shape "
-                f"{region.parent_shape}, which is not among the trainable weights. Load with "
-                "compile=False and compile anew."
-            )
-        selection = Selection(region, sparse_gradient=config.get("sparse_gradient", False))
-        return SliceVariable(weights[found[0]], selection, name=config["name"])
-
-    return [revive(config) if isinstance(config, dict) else config for config in configs]
 
 
 @register
@@ -120,66 +49,23 @@ class SliceOptimizer(Wrapper, KeepsState):
         *,
         others: str = "train",
     ) -> None:
-        if others not in ("train", "freeze"):
-            raise ValueError(f'others = {others!r}, but it must be "train" or "freeze".')
-        if (
-            others == "freeze"
-            and not isinstance(slices, SliceVariable | ShardedSlice)
-            and not slices
-        ):
-            raise ValueError('slices is empty, so with others="freeze" nothing would be trained.')
+        plan = Plan.of(slices, others)
         inner = keras.optimizers.get(inner)
         if isinstance(inner, keras.optimizers.LossScaleOptimizer):
             raise ValueError("Put the LossScaleOptimizer around the SliceOptimizer, not inside it.")
-        if isinstance(slices, SliceVariable | ShardedSlice):
-            slices = [slices]
-        slices = [p for s in slices for p in (s.variables if isinstance(s, ShardedSlice) else [s])]
-        for i, part in enumerate(slices):
-            if not isinstance(part, SliceVariable | dict):
-                raise TypeError(f"slices[{i}] must be a SliceVariable, but is {part!r}.")
         super().__init__(learning_rate=0.0, name=name)
         self.inner_optimizer = inner
-        self._plan = _Plan(slices, others)
-        if not any(isinstance(part, dict) for part in slices):
-            self._group()
-
-    def _group(self) -> None:
-        groups: dict[str, list[SliceVariable]] = {}
-        for part in self._plan.slices:
-            groups.setdefault(tf_names.unique_id(weight_of(part)), []).append(part)
-        for group in groups.values():
-            if shared := _overlap(group):
-                raise ValueError(
-                    f"{group[shared[0]]!r} and {group[shared[1]]!r} overlap, or may as they move, "
-                    "so some elements would be updated twice. Use slices that share no element."
-                )
-        self._plan.by_weight = groups
+        self._plan = plan
 
     def _var_key(self, variable: AnyVariable) -> str:
         return tf_names.unique_id(variable)
-
-    def _parts(self, weight: AnyVariable) -> list[Any]:
-        """What is trained of `weight`: its slices, itself, or nothing."""
-        whole = self._plan.others == "train" or isinstance(weight, SliceVariable)
-        return self._plan.by_weight.get(self._var_key(weight), [weight] * whole)
 
     def build(self, variables: Sequence[AnyVariable]) -> None:
         """Builds `inner` for the slices, and for the `variables` that have none."""
         if self.built:
             return
-        plan, weights = self._plan, list(variables)
-        if any(isinstance(part, dict) for part in plan.slices):
-            plan.slices = _revive(plan.slices, plan.saved_weights, weights)
-            self._group()
-        known = set(map(self._var_key, weights))
-        for key, (part, *_) in plan.by_weight.items():
-            if key not in known:
-                raise ValueError(
-                    f"{part.name} is a slice of {label(weight_of(part))}, which the model does not "
-                    "train. Make that weight's layer trainable; only the slice will change."
-                )
-        plan.weights = weights
-        plan.trained = [part for weight in weights for part in self._parts(weight)]
+        plan = self._plan = self._plan.for_weights(variables)
+        weights = plan.weights
         inherit_exclusions(self.inner_optimizer, [v for v in plan.trained if not moving_of(v)])
         targets = list(map(target_of, plan.trained))
         with self._making_state(weights, targets), tf_names.creation_scope(), self._without_state():
@@ -205,29 +91,13 @@ class SliceOptimizer(Wrapper, KeepsState):
 
     def _cut(
         self, grads: Sequence[TapeGradient | None], weights: Sequence[AnyVariable] | None
-    ) -> tuple[list[TapeGradient | None], list[AnyVariable], list[tf.Tensor]]:
-        """The gradients of what is trained, what that is, and ops that raise for a bad gradient."""
+    ) -> Cut:
         weights = self._plan.weights if weights is None else list(weights)
         if len(grads) != len(weights):
             raise ValueError(f"Got {len(grads)} gradients for {len(weights)} variables.")
         _refusals.check_overrides(self)
         self.build(weights)
-        parts: list[TapeGradient | None] = []
-        variables: list[AnyVariable] = []
-        checks: list[tf.Tensor] = []
-        for given, weight in zip(grads, weights, strict=True):
-            own = self._parts(weight)
-            variables += own
-            if given is None or not own or own[0] is weight:
-                parts += [given] * len(own)
-                continue
-            grad = _checked(given, weight, own[0].device, checks)
-            _table_costs.check(weight, grad, is_sliced=True)
-            cuts = [part._cut(grad, len(own)) for part in own]
-            parts += cuts
-            if not isinstance(grad, tf.IndexedSlices) and not grad.shape.is_fully_defined():
-                checks += [cut for cut in cuts if isinstance(cut, tf.Tensor)]  # They check it.
-        return parts, variables, checks
+        return self._plan.cut(grads, weights)
 
     def apply_gradients(self, grads_and_vars: Any) -> Any:
         """`apply` for pairs of gradient and weight. Returns the number of steps taken."""
@@ -310,20 +180,3 @@ class SliceOptimizer(Wrapper, KeepsState):
         )
         optimizer._plan.saved_weights = list(map(Weight.from_json, config.get("weights", [])))
         return optimizer
-
-
-def _checked(
-    grad: TapeGradient, weight: AnyVariable, device: str, checks: list[tf.Tensor]
-) -> TapeGradient:
-    """`grad`, for a whole weight. Adds to `checks` the ops that raise if it does not fit."""
-    shape = tuple(weight.shape)
-    if isinstance(grad, tf.IndexedSlices):
-        if terms.is_dense(grad):
-            return grad
-        rows = Rows.of(grad, shape)
-        checks += [rows.values, id_ops.checked(rows.ids.values, shape[0], device)]
-        return grad
-    grad = tf.convert_to_tensor(grad, dtype_hint=tf.as_dtype(weight.dtype))
-    if not grad.shape.is_compatible_with(shape):
-        raise ValueError(f"The gradient has shape {grad.shape}, but {label(weight)} has {shape}.")
-    return grad

@@ -24,6 +24,7 @@ class Trained:
         average: Keeps the slot "average" current.
         accumulator: Lists the rows of the slot "gradient_accumulator" that were touched.
         table: Its layer's table, if that takes part in this optimizer's updates.
+        rounding_seed: That of its stochastic rounding, if it has any.
     """
 
     variable: AnyVariable
@@ -33,6 +34,7 @@ class Trained:
     average: Average | None = None
     accumulator: Accumulator | None = None
     table: Table | None = None
+    rounding_seed: int | None = None
 
 
 @dataclasses.dataclass

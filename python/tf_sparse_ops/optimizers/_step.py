@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf_sparse_ops import _backends
 from tf_sparse_ops._backends import backend_for
 from tf_sparse_ops._backends.dtypes import float64
+from tf_sparse_ops._backends.rounding import Rounding
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._gradients.forms import Gradient
@@ -66,6 +67,7 @@ class Step:
     def _rule(self, iterations: tf.Tensor) -> Rule:
         rule = self.make_rule(float64(self.options.learning_rate), float64(iterations) + 1)
         decay = self.options.weight_decay
+        self._iterations = iterations
         self._decay = None if decay is None else float64(decay)
         return rule
 
@@ -81,7 +83,10 @@ class Step:
             view = replicas.view(one.variable).as_reals()
             slots = [replicas.view(one.slots[name]) for name in self.slot_names]
             update = gradient.to_update(rule, view, slots, self._decay_of(one))
-            updates += [update] if one.table is None else one.table.before_update(update)
+            if one.rounding_seed is not None:
+                rounding = Rounding(self._iterations, one.rounding_seed)
+                update = dataclasses.replace(update, rounding=rounding)
+            updates.append(update if one.table is None else one.table.before_update(update))
             caught_up += self._finish_deferred_work(one, _changed_ids(one, gradient))
         with tf.control_dependencies(caught_up):
             _backends.update(updates)

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_sparse_ops._backends import composed, id_padding, linear
+from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import from_reals, to_reals, widen
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
 from tf_sparse_ops._backends.linear import Derivatives
 from tf_sparse_ops._backends.portable import ordering, windows
 from tf_sparse_ops._backends.updates import Update
-from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import reshape
 from tf_sparse_ops._private.aliases import Op, Transform
@@ -33,7 +34,8 @@ class Portable(Backend):
 
     def read(self, view: View) -> tf.Tensor:
         values = windows.gather(view.read_parent(), view.region)
-        ordering.note_read(view, values)
+        if not view.region.is_whole and view.dtype.is_floating:
+            ordering.note_read(view, values)
         return to_reals(values) if view.paired else values
 
     def write(
@@ -77,6 +79,20 @@ class Portable(Backend):
         ordering.take_reads(views[1:])
         ordering.note_read(views[0], rows)  # Which follows the reads of the slots too.
         return rows
+
+    def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
+        return ordering.note_read(source, bags.sum_rows(self._rows(table, ids, source), ids.values))
+
+    def dot_bags(
+        self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
+    ) -> tf.Tensor:
+        products = widen(self._rows(table, ids, source)) * tf.gather(
+            widen(values), bags.bag_of(ids.values)
+        )
+        return ordering.note_read(source, tf.reduce_sum(products, 1))
+
+    def _rows(self, table: tf.Tensor, ids: Ids, source: View) -> tf.Tensor:
+        return windows.gather(table, source.at(dataclasses.replace(ids, skips_bad_ids=True)).region)
 
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives

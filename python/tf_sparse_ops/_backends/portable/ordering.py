@@ -21,10 +21,10 @@ def _reads() -> dict[int, list[tf.Tensor]]:
     return tf_names.kept_by_graph("reads")
 
 
-def note_read(view: View, values: tf.Tensor) -> None:
-    """Remembers that `values` were read from the variable of `view`."""
-    if not view.region.is_whole and view.dtype.is_floating:
-        _reads().setdefault(tf_names.tensor_id(view.handle), []).append(values)
+def note_read(view: View, values: tf.Tensor) -> tf.Tensor:
+    """Remembers that `values` were computed from the variable of `view`, and returns them."""
+    _reads().setdefault(tf_names.tensor_id(view.handle), []).append(values)
+    return values
 
 
 def take_reads(views: Iterable[View]) -> list[tf.Tensor]:

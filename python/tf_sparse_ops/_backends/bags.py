@@ -1,0 +1,43 @@
+"""Bags of ids, and their arithmetic in stock ops, which takes a row for each id."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends.dtypes import arithmetic_type, widen
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bags:
+    """Divides a vector of ids into bags: runs whose rows are summed into one.
+
+    Attributes:
+        splits: Bag `b` holds the ids from `splits[b]` up to `splits[b + 1]`.
+        weights: A factor for each id, in the table's arithmetic type, or None.
+    """
+
+    splits: tf.Tensor
+    weights: tf.Tensor | None = None
+
+    def weights_or_empty(self, table: tf.DType) -> tf.Tensor:
+        """The weights as the ops take them."""
+        return tf.zeros([0], arithmetic_type(table)) if self.weights is None else self.weights
+
+    def bag_of(self, ids: tf.Tensor) -> tf.Tensor:
+        """The bag of each id. Ids after the last bag count as part of it."""
+        starts = tf.cast(self.splits[1:-1], tf.int64)
+        count = tf.size(ids, tf.int64)
+        return tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, count + 1))[:-1]
+
+    def to_rows(self, values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        """A row for each id, from one for each bag."""
+        rows = tf.gather(values, self.bag_of(ids))
+        return rows if self.weights is None else widen(rows) * self.weights[:, None]
+
+    def sum_rows(self, rows: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        """A row for each bag, from one for each id."""
+        terms = widen(rows) if self.weights is None else widen(rows) * self.weights[:, None]
+        sums = tf.math.unsorted_segment_sum(terms, self.bag_of(ids), tf.size(self.splits) - 1)
+        return tf.cast(sums, rows.dtype)

@@ -1,0 +1,184 @@
+"""A lookup that gives one row for each bag of ids."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops._backends import id_ops, id_padding
+from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.dtypes import arithmetic_type
+from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._gradients.pooling import Pooling
+from tf_sparse_ops._private import keras_names, tf_names, trackables
+from tf_sparse_ops._private.keras_names import Store
+from tf_sparse_ops._tables.table import table_of
+from tf_sparse_ops._variables import replicas
+from tf_sparse_ops.layers._bags import Batch, FlatBags, check_combiner, pooled_shape
+from tf_sparse_ops.layers._embedding import share_table
+
+
+def sum_bags(weight: keras.Variable, ids: Ids, bags: Bags) -> tf.Tensor:
+    """The weighted sum of each bag's rows of `weight`, by the fused lookup."""
+    weights = bags.weights
+    if id_padding.is_needed(ids.values):
+        padding = id_padding.pad_ids(ids.values)
+        ids = Ids(padding.ids, skips_bad_ids=True)
+        weights = None if weights is None else id_padding.pad_values(weights, padding)
+    if (table := table_of(weight)) is not None:
+        table.make_current(ids)
+    tf_names.variable_accessed(replicas.local(weight))
+    source = replicas.view(weight)
+    with tf.device(source.handle.device):
+        return Pooling(source, ids, bags.splits).sum(source.read_parent(), weights)
+
+
+@keras.saving.register_keras_serializable(package="tf_sparse_ops")
+class EmbeddingBag(keras.layers.Embedding):
+    """Looks up the ids along the last axis, which make a bag, and combines their rows into one.
+
+    No tensor has a row for each id, in the lookup or in the update by one of our optimizers.
+
+    >>> table = np.array([[0.0], [1.0], [5.0]])
+    >>> layer = tso.layers.EmbeddingBag(3, 1, combiner="mean", weights=table)
+    >>> layer(tf.ragged.constant([[1, 2], [], [2]])).numpy().tolist()
+    [[3.0], [0.0], [5.0]]
+
+    Args:
+        input_dim: The number of rows. Ids are below it.
+        output_dim: The width of a row.
+        combiner: "sum" adds the rows, each times its weight. "mean" divides that by the sum of the
+            weights, and "sqrtn" by the root of the sum of their squares. An empty bag gives zeros.
+        shards: Into how many weights the rows are divided, for parameter servers to share.
+        **kwargs: The other arguments of `keras.layers.Embedding`. With `mask_zero`, an id of 0 is
+            padding, and counts as absent.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        combiner: str = "mean",
+        *,
+        shards: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        check_combiner(combiner)
+        if not isinstance(shards, int) or not 1 <= shards <= input_dim:
+            raise ValueError(f"shards = {shards!r}, but it must be from 1 to input_dim.")
+        if shards > 1 and kwargs.get("lora_rank"):
+            raise ValueError("A table in several shards cannot have a LoRA.")
+        initial = kwargs.pop("weights", None)
+        super().__init__(input_dim, output_dim, **kwargs)
+        self.combiner, self.shards, self.supports_masking = combiner, shards, False
+        if initial is not None:
+            self.build()
+            (table,) = initial if isinstance(initial, list) and len(initial) == 1 else [initial]
+            self.set_weights([table[rows.start : rows.stop] for rows in self._ranges()])
+
+    def _ranges(self) -> list[range]:
+        """The ids of each shard."""
+        ends = [self.input_dim * i // self.shards for i in range(self.shards + 1)]
+        return list(map(range, ends, ends[1:]))
+
+    def build(self, ids_shape: Any = None, weights_shape: Any = None) -> None:
+        """Creates the table."""
+        if self.built:
+            return
+        if self.shards == 1:
+            super().build(ids_shape)
+            share_table(self)
+            return
+        options = ("embeddings_regularizer", "embeddings_constraint")
+        self._parts = []
+        for number, rows in enumerate(self._ranges()):
+            part = EmbeddingBag(
+                len(rows),
+                self.output_dim,
+                embeddings_initializer=_reseeded(self.embeddings_initializer, number),
+                dtype=self.dtype_policy,
+                name=f"shard_{number}",
+                trainable=self.trainable,
+                **{name: getattr(self, name) for name in options},
+            )
+            part.build()
+            self._parts.append(part)
+        self.built = True
+
+    def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
+        """Quantizes the table, as the stock layer does. Lookups are then no longer fused."""
+        if self.shards == 1:
+            super().quantize(mode, type_check and type(self) is not EmbeddingBag, **options)
+
+    def quantized_call(self, ids: Batch, weights: Batch | None = None) -> tf.Tensor:
+        return self.call(ids, weights)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, ids: Batch, weights: Batch | None = None) -> tf.Tensor:
+        """Gives a row for each bag.
+
+        Args:
+            ids: A dense tensor, or a ragged or sparse one of rank 2. In a vector, each id is a bag.
+            weights: A factor for each id, in the same form. It can be differentiated too.
+        """
+        flat = FlatBags.of(ids, weights, arithmetic_type(self.variable_dtype))
+        values = flat.values if flat.values.dtype.is_integer else tf.cast(flat.values, tf.int32)
+        values, bags = id_ops.as_ids(values, "ids"), Bags(flat.splits, flat.weights)
+        present = tf.not_equal(values, 0) if self.mask_zero else None
+        if self.shards == 1 and present is None:
+            sums = self._sum(Ids(values), bags)
+        else:
+            if not trackables.in_save_context():
+                values = id_ops.checked(values, self.input_dim)
+            if present is not None:
+                values = tf.where(present, values, -tf.ones_like(values))
+            parts = zip(getattr(self, "_parts", [self]), self._ranges(), strict=True)
+            sums = tf.add_n(
+                [
+                    part._sum(Ids(values - rows.start, skips_bad_ids=True), bags)
+                    for part, rows in parts
+                ]
+            )
+        return tf.cast(flat.combine(sums, self.combiner, present), self.compute_dtype)
+
+    def _sum(self, ids: Ids, bags: Bags) -> tf.Tensor:
+        is_stock = self.lora_enabled or self.quantization_mode is not None
+        if not (is_stock or keras_names.in_stateless_scope() or trackables.in_save_context()):
+            return sum_bags(self.embeddings, ids, bags)
+        inside = (ids.values >= 0) & (ids.values < self.input_dim)
+        # The stock lookup would count a negative id from the end.
+        spare = tf.constant(0 if ids.skips_bad_ids else self.input_dim, ids.values.dtype)
+        look_up = super().call if self.quantization_mode is None else super().quantized_call
+        rows = tf.cast(look_up(tf.where(inside, ids.values, spare)), self.variable_dtype)
+        return bags.sum_rows(tf.where(inside[:, None], rows, tf.zeros((), rows.dtype)), ids.values)
+
+    def compute_mask(self, ids: Batch, mask: Any = None) -> None:
+        """Every bag has a result, so nothing is masked."""
+
+    def compute_output_shape(self, ids_shape: Any, weights_shape: Any = None) -> Any:
+        return pooled_shape(tuple(ids_shape), self.output_dim)
+
+    def compute_output_spec(self, ids: keras.KerasTensor, weights: Any = None) -> keras.KerasTensor:
+        return keras.KerasTensor(self.compute_output_shape(ids.shape), dtype=self.compute_dtype)
+
+    def save_own_variables(self, store: Store) -> None:
+        if self.shards == 1:
+            super().save_own_variables(store)
+
+    def load_own_variables(self, store: Store) -> None:
+        if self.shards == 1:
+            super().load_own_variables(store)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"combiner": self.combiner, "shards": self.shards}
+
+
+def _reseeded(initializer: keras.Initializer, number: int) -> keras.Initializer:
+    """A copy of `initializer` with a seed of its own, or all shards would start alike."""
+    config = initializer.get_config() if isinstance(initializer, keras.Initializer) else {}
+    if "seed" not in config:
+        return initializer
+    seed = config["seed"] + number if isinstance(config["seed"], int) else None
+    return type(initializer).from_config(config | {"seed": seed})
