@@ -29,6 +29,7 @@ def main() -> None:
     )
     parser.add_argument("--chart", type=pathlib.Path, metavar="FILE", help="draw the main cases")
     parser.add_argument("--peers", metavar="PYTHON", help="an interpreter with torch and fbgemm")
+    parser.add_argument("--addons", metavar="PYTHON", help="one with Recommenders-Addons")
     parser.add_argument("--sweep", action="store_true", help="add the cases that look for cliffs")
     parser.add_argument(
         "--cases", nargs="+", metavar="PATTERN", help="run only these, of all cases"
@@ -51,10 +52,9 @@ def main() -> None:
         if not any(fnmatch.fnmatch(name, pattern) for pattern in options.cases or ["*"]):
             continue
         contenders = {contender: make() for contender, make in case.local.items()}
-        if options.peers:
-            contenders |= {
-                peer: peers.Remote(options.peers, *make) for peer, make in case.remote.items()
-            }
+        for peer, make in case.remote.items():
+            if python := options.addons if peer == "addons" else options.peers:
+                contenders[peer] = peers.Remote(python, *make)
         harness.check(contenders, case.tolerance)
         results = harness.measure(contenders, min(options.rounds, case.most_rounds), 0.25 / shrink)
         report(name, case, results)

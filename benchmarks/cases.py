@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 import tf_sparse_ops as tso
-from benchmarks import bare_loop, fine_tuning, peers
+from benchmarks import bare_loop, fine_tuning, open_tables, peers
 from benchmarks import contenders as tf_side
-from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Rows, Tables
+from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Keyed, Rows, Tables
 
 call = functools.partial
 
@@ -26,7 +26,7 @@ class Case:
 
     Attributes:
         local: Makes each contender that runs in this process.
-        remote: A function of `peers` with its arguments, for each contender that needs PyTorch.
+        remote: A function of `peers` with its arguments, for each contender that runs elsewhere.
         targets: The least speed-up of ours over a contender. 0.5 means at most twice its time.
         tolerance: How far a contender's movement may be from ours, in relative norm.
         most_rounds: A limit on the turns, for a case whose every step takes seconds.
@@ -131,6 +131,32 @@ def _tables(shrink: int) -> dict[str, Case]:
     }
 
 
+def _keys(shrink: int) -> dict[str, Case]:
+    work = Keyed(1_000_000 // shrink, 2_000_000 // shrink, count=16_384 // shrink)
+
+    def changed(evict: str = "lru", **changes: int) -> Any:
+        return call(open_tables.keyed, dataclasses.replace(work, **changes), evict)
+
+    full = call(changed, capacity=work.known)
+    flat = {"ours_full": full(), "ours_thrice_the_capacity": changed(capacity=3 * work.capacity)}
+    patterns = {"ours_sequential": changed(stride=1), "ours_strided": changed(stride=2**32)}
+    evicting = {
+        "ours_evicting_a_tenth": full(new=work.count // 10),
+        "ours_evicting_a_tenth_lfu": full("lfu", new=work.count // 10),
+        "ours_evicting_all": full(new=work.count),
+    }
+    return {
+        "keys_adam": Case(
+            {"ours": changed(), "ours_fixed_table": call(open_tables.fixed, work)},
+            {"addons": (peers.addons, work)},
+            {"ours_fixed_table": 1 / 1.5, "addons": 5},
+        ),
+        "keys_capacity": Case({"ours": changed(), **flat}),
+        "keys_patterns": Case({"ours": changed(), **patterns}),
+        "keys_evicting": Case({"ours": full(), **evicting}),
+    }
+
+
 def _fine_tuning(shrink: int) -> dict[str, Case]:
     width, rows, cases = max(2048 // shrink, 32), 50_257 // shrink, {}
     keys = {
@@ -208,6 +234,7 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
         "train_on_batch_xla": _train_on_batch(uniform.rows, xla=True),
         "exact_step": _exact(uniform),
         **_tables(shrink),
+        **_keys(shrink),
         **_fine_tuning(shrink),
     }
 

@@ -1,4 +1,4 @@
-"""PyTorch and FBGEMM. They run in a process of their own, from an environment of their own."""
+"""PyTorch, FBGEMM and Recommenders-Addons. Each runs in a process and environment of its own."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import CHECKED_STEPS, Contender
-from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows, Tables
+from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Keyed, Rows, Tables
 
 
 def sparse_adam(work: Rows) -> Contender:
@@ -119,6 +119,37 @@ def torch_bags(work: Tables) -> Contender:
         step,
         lambda number: (torch.from_numpy(work.ids(number)),),
         lambda: layers[-1].weight.detach().numpy() - work.table(),
+    )
+
+
+def addons(work: Keyed) -> Contender:
+    """A whole Adam step on a table of Recommenders-Addons, whose keys all have their state."""
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    import tensorflow as tf
+    import tf_keras
+    from tensorflow_recommenders_addons import dynamic_embedding
+
+    layer = dynamic_embedding.keras.layers.Embedding(work.width, init_capacity=work.capacity)
+    keys = tf.constant(work.keys(np.arange(work.known)))
+    layer.params.upsert(keys, work.table())
+    adam = tf_keras.optimizers.legacy.Adam(LEARNING_RATE, *BETAS, EPSILON)
+    optimizer = dynamic_embedding.DynamicEmbeddingOptimizer(adam)
+
+    @tf.function
+    def step(batch: Any, targets: Any) -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.nn.l2_loss(layer(batch) - targets)
+        weights = layer.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+    step(keys, work.table())  # Its gradient is zero, so it only makes the state.
+    optimizer.iterations.assign(0)
+    watched, targets = tf.constant(work.keys(work.ids(0))), tf.constant(work.targets)
+    start = layer.params.lookup(watched).numpy()
+    return Contender(
+        step,
+        lambda number: (tf.constant(work.keys(work.ids(number))), targets),
+        lambda: layer.params.lookup(watched).numpy() - start,
     )
 
 

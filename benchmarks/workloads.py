@@ -115,3 +115,36 @@ class Tables:
     def gradient(self) -> Any:
         """The gradient of each table's sums, the same on each step."""
         return normal((self.batch, self.width), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Keyed:
+    """Each step looks up and trains `count` of the `known` keys, and `new` that were never seen."""
+
+    known: int = 1_000_000
+    capacity: int = 2_000_000
+    width: int = 64
+    count: int = 16_384
+    new: int = 0
+    stride: int | None = None  # The distance between keys. With None they are random.
+
+    def keys(self, ids: Any) -> Any:
+        """The key that stands for each id."""
+        if self.stride is not None:
+            return ids * self.stride
+        mixed = ids.astype(np.uint64) * np.uint64(0xD1342543DE82EF95)
+        return ((mixed ^ mixed >> np.uint64(29)) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)
+
+    def ids(self, step: int) -> Any:
+        """The ids of a step."""
+        old = np.random.default_rng(step).integers(0, self.known, self.count - self.new)
+        return np.concatenate([old, self.known + step * self.new + np.arange(self.new)])
+
+    def table(self) -> Any:
+        """The initial values of the known keys."""
+        return normal((self.known, self.width), 0) / 16
+
+    @functools.cached_property
+    def targets(self) -> Any:
+        """What the rows of each step are pulled towards."""
+        return normal((self.count, self.width), 1)

@@ -9,6 +9,7 @@ trap 'rm -rf "$scratch"' EXIT
 "$python" "$here/v1_session.py"
 "$python" "$here/wordnet.py" "${3:-/usr/share/wordnet}" --steps 10 --plot "$scratch/wordnet.png"
 test -s "$scratch/wordnet.png"
+"$python" "$here/open_vocabulary.py" "${3:-/usr/share/wordnet}" --steps 12 --capacity 8192
 TSO_WHEEL=${2:?Give a wheel.} "$here/new_tokens.sh" --steps 3
 TSO_WHEEL=$2 "$here/fine_tune.sh" "${3:-/usr/share/wordnet}" --blocks 1 --steps 2 --held-out 16 \
   --plot "$scratch/fine_tune.png"

@@ -13,7 +13,8 @@ from support import random
 
 import tf_sparse_ops as tso
 
-KINDS = ["slices", "stock", "lazy", "exact"]
+KINDS = ["slices", "stock", "lazy", "exact", "bags", "keys"]
+ON_SERVERS = ["slices", "lazy", "bags", "keys"]
 BATCH, STEPS, ROWS = 8, 6, 100
 
 
@@ -22,10 +23,16 @@ def batch(step):
 
 
 def build(kind):
-    embedding = (tso.layers if kind == "exact" else keras.layers).Embedding(ROWS, 4)
-    model = keras.Sequential([keras.Input([1], dtype="int32"), embedding, keras.layers.Dense(2)])
-    model.set_weights([random(weight.shape, 7) for weight in model.weights])
-    table, kernel, _ = model.weights
+    layers = [(tso.layers if kind == "exact" else keras.layers).Embedding(ROWS, 4)]
+    if kind == "bags":
+        layers = [tso.layers.EmbeddingBag(ROWS, 4, shards=2), keras.layers.Reshape([1, 4])]
+    elif kind == "keys":
+        layers = [tso.layers.DynamicEmbedding(BATCH, 4, min_count=2)]
+    model = keras.Sequential([keras.Input([1], dtype="int32"), *layers, keras.layers.Dense(2)])
+    for weight in model.weights:
+        if weight.dtype == "float32":
+            weight.assign(random(weight.shape, 7))
+    table, *_, kernel, _ = model.weights
     if kind in ("slices", "stock"):
         inner = (tso.optimizers if kind == "slices" else keras.optimizers).AdamW(0.1, epsilon=0.1)
         slices = [tso.SliceVariable(table, np.s_[8:60:8]), tso.SliceVariable(kernel, np.s_[:, 1])]
@@ -42,14 +49,15 @@ def build(kind):
             0.1, epsilon=0.1, use_ema=True, gradient_accumulation_steps=2, clipnorm=0.1
         )
     else:
-        model.optimizer = tso.optimizers.AdamW(0.1, 0.1, epsilon=0.1, sparse_mode=kind)
+        mode = "exact" if kind == "exact" else "lazy"
+        model.optimizer = tso.optimizers.AdamW(0.1, 0.1, epsilon=0.1, sparse_mode=mode)
     model.optimizer.build(model.trainable_weights)
     return model
 
 
 def train_step(model, ids, targets):
     with tf.GradientTape() as tape:
-        loss = tf.reduce_sum((model(ids) - targets) ** 2) / BATCH
+        loss = tf.reduce_sum((model(ids, training=True) - targets) ** 2) / BATCH
     model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
 
 
@@ -72,7 +80,7 @@ def multi_worker(folder, stall=False):
             strategy.run(train_step, (model, ids, targets))
 
     for number in range(start, STEPS):
-        step(*(tf.constant(array[index::2]) for array in batch(number)))
+        step(*(tf.constant(np.split(array, 2)[index]) for array in batch(number)))
         if number == 2:
             checkpoint.write(folder / f"worker{index}")
         if stall and number == 3 and index == 1:  # The checkpoint lacks this step.
@@ -154,13 +162,15 @@ def coordinate(folder):
     )
 
     strategy.extended._variable_partitioner = None  # Keras 3 cannot shard a layer's weights.
-    for kind in ("slices", "lazy"):
+    for kind in ON_SERVERS:
         with strategy.scope():
             model = build(kind)
         run(
             lambda ids, targets, model=model: train_step(model, ids, targets),
             map(batch, range(STEPS)),
         )
+        tables = [w.value.device for w in model.weights if w.name == "embeddings"]
+        assert len(set(tables)) == len(tables), tables
         np.savez(folder / f"{kind}-chief", *model.get_weights())
 
 

@@ -48,6 +48,12 @@ def cpu():
         yield
 
 
+@pytest.fixture(scope="session")
+def mirrored():
+    """The only one: the collective ops of two strategies in a process would share their keys."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 @pytest.fixture(params=["kernels", "portable"])
 def xla_backend(request, monkeypatch):
     """Has XLA call our kernels, and then do without them."""

@@ -91,8 +91,8 @@ def test_fit_trains_the_slices_alone(inner, cls, others, options):
     assert model.optimizer.iterations.numpy() == 3
 
 
-def test_mirrored_replicas_with_loss_scaling():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+def test_mirrored_replicas_with_loss_scaling(mirrored):
+    with mirrored.scope():
         model = compiled()
         model.compile(tf_keras.mixed_precision.LossScaleOptimizer(model.optimizer), "mse")
     model.fit(X, Y, epochs=2, verbose=0)

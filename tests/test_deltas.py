@@ -132,8 +132,8 @@ def test_an_exact_table_is_saved_up_to_date(path):
     assert_close(base.get_weights()[0], stock.get_weights()[0])
 
 
-def test_every_replica_gets_the_values(path):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+def test_every_replica_gets_the_values(mirrored, path):
+    with mirrored.scope():
         model, base = build(), build()
         (part,) = tso.select_by_gradient(
             model, X, Y, weights="head/kernel", axis=0, fraction=0.3, loss="mse"

@@ -21,11 +21,6 @@ from support import assert_close, assert_same_bits, assert_untouched_outside, ra
 import tf_sparse_ops as tso
 
 
-@pytest.fixture(scope="module")
-def mirrored():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
-
 @pytest.mark.parametrize("compiled", [False, True])
 def test_two_replicas_make_one_update_with_the_sum(mirrored, compiled):
     with mirrored.scope():
@@ -58,7 +53,8 @@ def test_mirrored_fit_equals_one_device(mirrored, kind):
         model.weights, fit(tf.distribute.get_strategy()).weights, strict=True
     ):
         assert_close(weight.numpy(), expected.numpy(), 1e-4)
-        assert_same_bits(*weight.value.values)
+        if weight.name != "key_map":  # The replicas share one.
+            assert_same_bits(*weight.value.values)
 
 
 @pytest.mark.parametrize(
@@ -234,6 +230,7 @@ def assert_equals_one_process(folder, kinds, name):
         model = cluster.build(kind)
         for step in range(cluster.STEPS):
             cluster.train_step(model, *cluster.batch(step))
+        assert kind != "keys" or model.layers[0].evictions > 0
         with np.load(folder / f"{kind}-{name}.npz") as saved:
             for actual, expected in zip(saved.values(), model.get_weights(), strict=True):
                 assert_close(actual, expected, 1e-4)
@@ -266,4 +263,4 @@ def test_a_table_sharded_over_two_parameter_servers(tmp_path):
             f"/job:ps/replica:0/task:{task}" for task in range(2)
         ]
         assert saved["largest_sent"] <= cluster.BATCH * 4 < saved["largest_planted"]
-    assert_equals_one_process(tmp_path, ["slices", "lazy"], "chief")
+    assert_equals_one_process(tmp_path, cluster.ON_SERVERS, "chief")

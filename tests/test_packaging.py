@@ -157,7 +157,7 @@ class TestWheel:
             "keras<3.17,>=3.12",
             "numpy",
         ]
-        assert not any("keras" in r for r in requirements)
+        assert not any("tf_keras" in r for r in requirements)
 
     def test_it_accepts_each_version_that_it_has_a_library_for(self, build):
         requirements = self.requirements(build("tensorflow", "2.21.0", [20, 21, 22]))

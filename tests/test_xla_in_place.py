@@ -1,5 +1,6 @@
 """Under XLA a step neither copies nor computes anything the size of the table."""
 
+import functools
 import re
 
 import keras
@@ -15,7 +16,7 @@ ROWS = 50021
 FREE = {"parameter", "get-tuple-element", "bitcast", "scatter", "dynamic-update-slice"}
 
 
-def table_sized_work(read, optimizer, variables, start=""):
+def table_sized_work(read, optimizer, variables, start="", sizes=ROWS):
     optimizer.build(variables)
 
     @tf.function(jit_compile=True)
@@ -27,7 +28,7 @@ def table_sized_work(read, optimizer, variables, start=""):
 
     program = step.experimental_get_compiler_ir(tf.constant([1, 5, 5, 9]))("optimized_hlo")
     program = program[program.index(start) :]
-    kinds = re.findall(rf"= \w+\[{ROWS}[,\]]\S* ([\w-]+)\(", program)
+    kinds = re.findall(rf"= \w+\[{sizes}[,\]]\S* ([\w-]+)\(", program)
     assert "parameter" in kinds
     return [
         kind for kind in kinds if kind not in {*FREE, "fusion", "call", "custom-call"}
@@ -102,3 +103,21 @@ def test_a_step_inside_a_condition(cpu, xla_backend):
     optimizer = tso.optimizers.LossScaleOptimizer(tso.optimizers.Adam())
     copies = xla_backend == "portable" and tf.__version__.startswith(("2.20.", "2.21."))
     assert bool(table_sized_work(layer, optimizer, layer.weights)) == copies
+
+
+@pytest.mark.parametrize("mode", ["lazy", "exact"])
+def test_a_shared_table_with_keys(cpu, xla_backend, mode):
+    layer = tso.layers.DynamicEmbedding(ROWS, 8)
+    layer.build()
+    work = functools.partial(
+        table_sized_work,
+        lambda keys: layer(keys, training=True) + layer(keys + 1, training=True),
+        tso.optimizers.AdamW(sparse_mode=mode, track_changes=mode == "lazy"),
+        layer.trainable_weights,
+        sizes=f"(?:{ROWS}|{layer.key_map.shape[0]})",
+    )
+    if xla_backend == "kernels":
+        assert work() == []
+    else:
+        with pytest.raises(NotImplementedError, match="needs our CPU kernels"):
+            work()

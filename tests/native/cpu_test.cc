@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "tests/native/check.h"
+#include "tests/native/options.h"
 #include "tests/native/reference.h"
 
 namespace tso::test {
@@ -77,6 +78,40 @@ TEST(cpu, copies_keep_bits) {
       CheckCopy(before, after, to_parent, sign);
     }
   });
+}
+
+Status Update(const std::vector<UpdateJob>& jobs) { return cpu::Update(jobs, {}); }
+
+TEST(cpu, gradients_of_bags) { CheckBagGradients(Update); }
+TEST(cpu, slot_indices) { CheckSlotIndices(Update); }
+TEST(cpu, stochastic_rounding) { CheckStochasticRounding(Update); }
+TEST(cpu, many_jobs) { CheckManyJobs(Update); }
+TEST(cpu, pooling) {
+  CheckPooling([](const BagJob& job) { return cpu::Pool(job, {}); });
+}
+
+TEST(cpu, many_distinct_columns_match_float64) {
+  Random random(2);
+  Digest digest;
+  for (const DTypes& dtypes : AllDTypes()) {
+    std::vector<int64_t> ids(random.Pick({8, 64, 150}));
+    for (size_t j = 0; j < ids.size(); ++j) ids[j] = 2 * j + 1;
+    random.Shuffle(ids);
+    Problem problem(RuleId::kAdam, Gather({3, 2, 300}, 2, ids), dtypes, false, random);
+    RunAndCheck(problem, digest);
+  }
+  digest.Print("columns");
+}
+
+TEST(cpu, a_bad_id_in_the_last_job_stops_the_first) {
+  Random random(3);
+  Problem good(RuleId::kAdam, Gather({4, 8}, 0, {1, 2}), AllDTypes()[0], true, random);
+  Problem bad(RuleId::kAdam, Gather({4, 8}, 0, {1, 4}), AllDTypes()[0], true, random);
+  const Problem before = good;
+  UpdateJob last = bad.Update();
+  last.skip_bad_ids = false;
+  CheckRefused(Update({good.Update(), last}), "indices[1] = 4");
+  CheckSameBits(before, good);
 }
 
 TEST(cpu, first_bad_id_is_named_even_in_an_empty_region) {

@@ -1,5 +1,6 @@
 // The GPU's pipeline and bodies, on a simulated grid, against the CPU back end.
 #include "tests/native/check.h"
+#include "tests/native/options.h"
 #include "tests/native/reference.h"
 #include "tests/native/simulated_device.h"
 #include "tf_sparse_ops/cpu/cpu.h"
@@ -9,12 +10,12 @@ namespace {
 
 void RunAndCheck(const Problem& before, Random& seeds) {
   Problem on_grid = before, on_cpu = before;
-  CHECK_OK(SimulatedDevice(seeds.Bits()).Update(on_grid.Update()));
+  CHECK_OK(SimulatedDevice(seeds.Bits()).Update({on_grid.Update()}));
   // The CPU refuses ambiguous slots, and adds a row's squares in another order.
-  if (before.HasAmbiguousSlots() || before.rule == RuleId::kRowwiseAdagrad) {
+  if (before.HasAmbiguousSlots() || InfoOf(before.rule).row_state == RowState::kSquares) {
     CheckUpdate(before, on_grid);
     Problem again = before;
-    CHECK_OK(SimulatedDevice(seeds.Bits()).Update(again.Update()));
+    CHECK_OK(SimulatedDevice(seeds.Bits()).Update({again.Update()}));
     return CheckSameBits(on_grid, again);
   }
   CHECK_OK(cpu::Update({on_cpu.Update()}, {}));
@@ -45,6 +46,20 @@ TEST(grid, copies_match_the_cpu) {
   });
 }
 
+Status Update(const std::vector<UpdateJob>& jobs) {
+  static Random seeds(7);
+  return SimulatedDevice(seeds.Bits()).Update(jobs);
+}
+
+TEST(grid, gradients_of_bags) { CheckBagGradients(Update); }
+TEST(grid, slot_indices) { CheckSlotIndices(Update); }
+TEST(grid, stochastic_rounding) { CheckStochasticRounding(Update); }
+TEST(grid, many_jobs) { CheckManyJobs(Update); }
+TEST(grid, pooling) {
+  Random seeds(8);
+  CheckPooling([&](const BagJob& job) { return SimulatedDevice(seeds.Bits()).Pool(job); });
+}
+
 TEST(grid, aligned_rows_move_16_bytes_per_item) {
   Random random(4);
   for (const DTypes& dtypes : AllDTypes()) {
@@ -53,7 +68,7 @@ TEST(grid, aligned_rows_move_16_bytes_per_item) {
     problem.grad = Array(dtypes.grad, 3 * 32);
     const int64_t packs = 3 * 32 * SizeOf(dtypes.var) / 16;
     SimulatedDevice device(1);
-    CHECK_OK(device.Update(problem.Update()));
+    CHECK_OK(device.Update({problem.Update()}));
     CHECK(device.last_items() == packs, device.last_items());
     if (dtypes.grad != dtypes.var) continue;
     CHECK_OK(device.Copy(problem.Copy(false)));
@@ -69,7 +84,7 @@ TEST(grid, a_frequent_id_is_summed_at_every_tile_level) {
   for (int64_t i = 0; i < problem.grad.count(); ++i) problem.grad.Set(i, i % 7);
   problem.var.Set(1, 0);
   SimulatedDevice device(1);
-  CHECK_OK(device.Update(problem.Update()));
+  CHECK_OK(device.Update({problem.Update()}));
   double sum = 0;
   for (int64_t i = 0; i < problem.grad.count(); ++i) sum += i % 7;
   CHECK(problem.var.Get(1) == sum, problem.var.Get(1));
@@ -83,7 +98,7 @@ TEST(grid, running_out_of_memory_changes_nothing) {
                          random);
     for (int allocations = 0;; ++allocations) {
       Problem after = before;
-      const Status status = SimulatedDevice(1, allocations).Update(after.Update());
+      const Status status = SimulatedDevice(1, allocations).Update({after.Update()});
       if (status.ok()) {
         CHECK(allocations > 3);
         CheckUpdate(before, after);

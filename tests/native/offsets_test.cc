@@ -41,7 +41,7 @@ TEST(offsets, are_64_bit_on_the_cpu) {
 }
 
 TEST(offsets, are_64_bit_on_the_grid) {
-  CheckFarRows([](const UpdateJob& job) { return SimulatedDevice(1).Update(job); },
+  CheckFarRows([](const UpdateJob& job) { return SimulatedDevice(1).Update({job}); },
                [](const CopyJob& job) { return SimulatedDevice(1).Copy(job); });
 }
 

@@ -1,6 +1,7 @@
 // Stands in for TensorFlow's thread pool.
 #pragma once
 
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -8,7 +9,7 @@
 
 namespace tso::test {
 
-// Gives each task a thread of its own. Use it from one thread.
+// Gives each task a thread of its own. A task may schedule others.
 class Pool {
  public:
   explicit Pool(int count) : count_(count) {}
@@ -17,12 +18,16 @@ class Pool {
   }
 
   cpu::Threads threads() {
-    return {count_, [this](std::function<void()> task) { helpers_.emplace_back(std::move(task)); }};
+    return {count_, [this](std::function<void()> task) {
+              const std::lock_guard<std::mutex> lock(mutex_);
+              helpers_.emplace_back(std::move(task));
+            }};
   }
   size_t tasks() const { return helpers_.size(); }
 
  private:
   const int count_;
+  std::mutex mutex_;
   std::vector<std::thread> helpers_;
 };
 

@@ -36,7 +36,7 @@ Array Hyperparameter(const std::string& name, Random& random) {
   const DType dtype = random.Pick<DType>({DType::kFloat, DType::kDouble});
   if (name == "lr_power") return Filled(dtype, 1, random.OneIn(2) ? -0.5 : -0.8, -0.5, random);
   const bool small = name == "lr" || name == "alpha" || name == "epsilon" || name == "l1" ||
-                     name == "l2" || name == "l2_shrinkage";
+                     name == "l2" || name == "shrink" || name == "l2_shrinkage";
   return small ? Filled(dtype, 1, 0.1, 0.3, random) : Filled(dtype, 1, 0.6, 0.9, random);
 }
 
@@ -104,7 +104,7 @@ Problem::Problem(RuleId rule, Geometry given, DTypes dtypes, bool like_parent, R
   if (!info.by_rows) return;
   const Shape& shape = slots_like_parent ? geometry.parent : selection.shape;
   const int64_t rows = shape.empty() ? 1 : shape[0];
-  if (!scalars.count("step")) {
+  if (info.row_state == RowState::kSquares) {
     row_slot = Filled(dtypes.slots, rows, 0.5, 1.5, random);
     return;
   }

@@ -49,6 +49,57 @@ void CatchUp(const Problem& p, double row_step, Weight& weight) {
   weight.slots[1] *= table(2);
 }
 
+// What a row rule stores for a row that had `state`, and whose gradient has that mean square.
+double NextRowState(const Problem& p, double state, double mean_square) {
+  const double beta2 = Scalar(p, "beta2");
+  switch (p.rule) {
+    case RuleId::kRowwiseAdagrad:
+      return state + mean_square;
+    case RuleId::kPartialRowwiseAdam:
+      return beta2 * state + (1 - beta2) * mean_square;
+    case RuleId::kAdamPerRow:
+      return state + 1;
+    default:
+      return std::max(state, Scalar(p, "step") + (p.rule == RuleId::kExactAdam));
+  }
+}
+
+// One step of a row rule, which takes its row's state from `before` to `after`.
+void RowFormula(const Problem& p, double before, double after, Weight& weight, double g) {
+  const double lr = Scalar(p, "lr"), epsilon = Scalar(p, "epsilon");
+  const double beta1 = Scalar(p, "beta1"), beta2 = Scalar(p, "beta2");
+  double &m = weight.slots[0], &v = weight.slots[1];
+  const auto adam = [&](double second, double power1, double power2) {
+    m = beta1 * m + (1 - beta1) * g;
+    weight.var -= lr * std::sqrt(1 - power2) / (1 - power1) * m / (std::sqrt(second) + epsilon);
+  };
+  switch (p.rule) {
+    case RuleId::kRowwiseAdagrad:
+      weight.var -= lr * g / (std::sqrt(after) + epsilon);
+      return;
+    case RuleId::kPartialRowwiseAdam:
+      return adam(after, Scalar(p, "beta1_power"), Scalar(p, "beta2_power"));
+    case RuleId::kAdamPerRow:
+      v = beta2 * v + (1 - beta2) * g * g;
+      return adam(v, std::pow(beta1, after), std::pow(beta2, after));
+    case RuleId::kAdamCatchUp:
+      return CatchUp(p, before, weight);
+    case RuleId::kExactAdam:
+      CatchUp(p, before, weight);
+      weight.var *= 1 - Scalar(p, "shrink");
+      v = beta2 * v + (1 - beta2) * g * g;
+      return adam(v, Scalar(p, "beta1_power"), Scalar(p, "beta2_power"));
+    case RuleId::kAverageCatchUp:
+      for (double step = before + 1; step <= Scalar(p, "step"); ++step) {
+        const double kept = step == Scalar(p, "restart") ? 0 : Scalar(p, "momentum");
+        weight.var = kept * weight.var + (1 - kept) * g;
+      }
+      return;
+    default:
+      CHECK(false, "this rule needs a formula here");
+  }
+}
+
 }  // namespace
 
 void CheckUpdate(const Problem& p, const Problem& after) {
@@ -76,10 +127,11 @@ void CheckUpdate(const Problem& p, const Problem& after) {
 
   const auto formula = Formula(p);
   const double lr = Scalar(p, p.scalars.count("lr") ? "lr" : "alpha");
-  const double keep = std::isnan(lr) ? 1 : 1 - lr * p.weight_decay.Get(0);
+  const double keep =
+      std::isnan(lr) || p.scalars.count("shrink") ? 1 : 1 - lr * p.weight_decay.Get(0);
   const bool has_rows = count > 0 && !p.selection.shape.empty();
   const int64_t width = has_rows ? count / p.selection.shape[0] : 1;
-  double row_state = 0;
+  double row_state = 0, stored = 0;
   for (int64_t i = 0; i < count; ++i) {
     if (!leads[i]) continue;
     if (info.by_rows && i % width == 0) {
@@ -87,29 +139,16 @@ void CheckUpdate(const Problem& p, const Problem& after) {
       const int64_t row =
           by_parent ? offsets[i] / (p.var.count() / p.geometry.parent[0]) : i / width;
       row_state = p.row_slot.Get(row);
-      const bool counts_steps = p.scalars.count("step");
-      for (int64_t k = i; !counts_steps && k < i + width; ++k) {
-        row_state += grad[k] * grad[k] / width;
-      }
-      const double stored = counts_steps ? std::max(row_state, Scalar(p, "step")) : row_state;
+      double squares = 0;
+      for (int64_t k = i; k < i + width; ++k) squares += grad[k] * grad[k];
+      stored = NextRowState(p, row_state, squares / width);
       if (!previews) audit.Expect(audit.expected.row_slot, after.row_slot, row, stored);
     }
 
     const int64_t at = p.slots_like_parent ? offsets[i] : i;
     Weight weight{keep * p.var.Get(offsets[i]), {}};
     for (int s = 0; s < info.slots; ++s) weight.slots[s] = p.slots[s].Get(at);
-    if (p.rule == RuleId::kRowwiseAdagrad) {
-      weight.var -= lr * grad[i] / (std::sqrt(row_state) + Scalar(p, "epsilon"));
-    } else if (p.rule == RuleId::kAdamCatchUp) {
-      CatchUp(p, row_state, weight);
-    } else if (p.rule == RuleId::kAverageCatchUp) {
-      for (double step = row_state + 1; step <= Scalar(p, "step"); ++step) {
-        const double kept = step == Scalar(p, "restart") ? 0 : Scalar(p, "momentum");
-        weight.var = kept * weight.var + (1 - kept) * grad[i];
-      }
-    } else {
-      formula(weight, grad[i]);
-    }
+    info.by_rows ? RowFormula(p, row_state, stored, weight, grad[i]) : formula(weight, grad[i]);
 
     if (previews) {
       audit.Expect(audit.expected.preview, after.preview, i, weight.var);

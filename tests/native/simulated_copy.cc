@@ -6,4 +6,6 @@ namespace tso::test {
 
 Status SimulatedDevice::Copy(const CopyJob& job) { return cuda::RunCopy(job, *this); }
 
+Status SimulatedDevice::Pool(const BagJob& job) { return cuda::RunPool(job, *this); }
+
 }  // namespace tso::test

@@ -16,9 +16,10 @@ class SimulatedDevice {
   explicit SimulatedDevice(uint64_t seed, int allocations = 1000)
       : random_(seed), allocations_(allocations) {}
 
-  // cuda::RunCopy and cuda::RunUpdate on this device.
+  // The entry points of cuda.h, on this device.
   Status Copy(const CopyJob& job);
-  Status Update(const UpdateJob& job);
+  Status Pool(const BagJob& job);
+  Status Update(const std::vector<UpdateJob>& jobs);
 
   template <typename T>
   Status Allocate(int64_t count, T** memory) {

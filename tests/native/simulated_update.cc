@@ -4,6 +4,9 @@
 
 namespace tso::test {
 
-Status SimulatedDevice::Update(const UpdateJob& job) { return cuda::RunUpdate(job, *this); }
+Status SimulatedDevice::Update(const std::vector<UpdateJob>& jobs) {
+  for (const UpdateJob& job : jobs) TSO_RETURN_IF_ERROR(cuda::RunUpdate(job, *this));
+  return {};
+}
 
 }  // namespace tso::test

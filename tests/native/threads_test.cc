@@ -1,7 +1,7 @@
 // The CPU back end on several threads.
 #include "tests/native/check.h"
+#include "tests/native/options.h"
 #include "tests/native/pool.h"
-#include "tests/native/problem.h"
 #include "tf_sparse_ops/cpu/cpu.h"
 
 namespace tso::test {
@@ -45,6 +45,29 @@ TEST(threads, copies_give_the_same_bits) {
       CHECK(CheckThreadCounts(problem, copy) > 0);
     }
   }
+}
+
+TEST(threads, many_jobs_share_them) {
+  Random random(3);
+  std::vector<Problem> alone;
+  for (const Geometry& geometry : LargeGeometries(random)) {
+    const bool like_parent = Select(geometry).has_repeat;
+    const DTypes floats{DType::kFloat, DType::kFloat, DType::kFloat};
+    alone.emplace_back(RuleId::kAdam, geometry, floats, like_parent, random);
+  }
+  std::vector<Problem> shared = alone;
+  std::vector<UpdateJob> jobs;
+  for (size_t n = 0; n < 2 * alone.size(); ++n) {
+    CHECK_OK(Update(alone[n % alone.size()], {}));
+    jobs.push_back(shared[n % alone.size()].Update());
+  }
+  Pool pool(3);
+  CHECK_OK(cpu::Update(jobs, pool.threads()));
+  for (size_t n = 0; n < alone.size(); ++n) CheckSameBits(alone[n], shared[n]);
+}
+
+TEST(threads, pooling) {
+  CheckPooling([](const BagJob& job) { return cpu::Pool(job, Pool(3).threads()); });
 }
 
 TEST(threads, a_busy_pool_does_not_block) {

@@ -47,7 +47,7 @@ class RowTraversal final : public Traversal {
   }
   int64_t Items() const override { return entries_.count; }
   int64_t ItemsPerPiece() const override {
-    return 65536 / Max<int64_t>(job_.region.inner.count, 32);
+    return 32768 / Max<int64_t>(job_.region.inner.count, 32);
   }
   void Update(int64_t begin, int64_t end) const override { update_(this, begin, end); }
 

@@ -307,6 +307,7 @@ class TraversalIn final : public Traversal {
 
 std::unique_ptr<Traversal> Traversal::For(const UpdateJob& job, const Entries& entries) {
   if (auto rows = ForRows(job, entries)) return rows;
+  if (auto columns = ForColumns(job, entries)) return columns;
   if (job.var.dtype == DType::kDouble) return std::make_unique<TraversalIn<double>>(job, entries);
   return std::make_unique<TraversalIn<float>>(job, entries);
 }

@@ -27,7 +27,8 @@ class Traversal {
   virtual void Update(int64_t begin, int64_t end) const = 0;
 
  private:
-  // The faster one of rows.cc, or null if the job does not suit it.
+  // The faster ones of rows.cc and columns.cc, or null if the job does not suit them.
+  static std::unique_ptr<Traversal> ForColumns(const UpdateJob& job, const Entries& entries);
   static std::unique_ptr<Traversal> ForRows(const UpdateJob& job, const Entries& entries);
 };
 

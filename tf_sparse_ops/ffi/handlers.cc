@@ -1,8 +1,12 @@
 #include "tf_sparse_ops/ffi/handlers.h"
 
+#include <cinttypes>
+#include <cstdio>
+
 #include "tf_sparse_ops/core/bag_spec.h"
 #include "tf_sparse_ops/core/call.h"
 #include "tf_sparse_ops/cpu/cpu.h"
+#include "tf_sparse_ops/cpu/key_map.h"
 
 #ifdef TSO_WITH_CUDA
 #include "tf_sparse_ops/cuda/cuda.h"
@@ -110,12 +114,59 @@ Status RunBags(const Call& call, bool dots, On& on) {
   return result.Count() == 0 ? Status{} : Pool(job, on);
 }
 
+// The text lists the fields of a KeyMapSpec, and the one variable is the map. The first input is a
+// vector of one number: how many of the keys in the second are no padding, or for `take_renewed`
+// whether to release. The results are those of the op. `take_renewed` also tells how many are left.
+Status RunKeyMap(const Call& call, const cpu::Threads& threads) {
+  cpu::KeyMapSpec spec;
+  const int fields =
+      std::sscanf(std::string(call.text).c_str(),
+                  "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64, &spec.capacity,
+                  &spec.waiting, &spec.min_count, &spec.evict, &spec.hold, &spec.grace);
+  const bool finds = call.action == "find_keys", admits = call.action == "admit_keys";
+  const size_t inputs = finds || admits ? 2 : 1, results = finds ? 1 : 3 + admits;
+  if (fields != 6 || call.variables.size() != 1 || call.inputs.size() < inputs ||
+      call.results.size() != results) {
+    return InvalidArgument(call.action, " needs six numbers, one variable, ", inputs,
+                           " inputs and ", results, " results.");
+  }
+  cpu::Words state, in[2], out[4];
+  cpu::KeyMap map;
+  TSO_RETURN_IF_ERROR(cpu::Words::Of("key_map", call.variables[0], &state));
+  for (size_t i = 0; i < inputs; ++i) {
+    TSO_RETURN_IF_ERROR(cpu::Words::Of("An input", call.inputs[i], &in[i]));
+  }
+  for (size_t i = 0; i < results; ++i) {
+    TSO_RETURN_IF_ERROR(cpu::Words::Of("A result", call.results[i], &out[i]));
+  }
+  const cpu::Words rows = out[!finds], last = out[results - 1];
+  if (in[0].count != 1 || (!finds && last.count != 1) ||
+      (inputs == 2 && rows.count != in[1].count) || (admits && out[2].count != rows.count)) {
+    return InvalidArgument("The arrays of ", call.action, " do not have the sizes that it needs.");
+  }
+  TSO_RETURN_IF_ERROR(finds ? Status{} : call.CheckInPlace());
+  TSO_RETURN_IF_ERROR(map.Open(spec, state));
+  const cpu::Words keys{in[1].data, Min(Max<int64_t>(in[0][0], 0), in[1].count)};
+  std::fill(rows.data + keys.count, rows.data + rows.count, -1);
+  if (admits) return map.Admit(keys, rows, out[2], last.data, threads);
+  if (finds) {
+    map.Find(keys, rows, threads);
+  } else {
+    map.TakeRenewed(rows, in[0][0]);
+    last[0] = map.Renewed();
+  }
+  return {};
+}
+
 template <typename On>
 Status Run(const Call& call, On& on) {
   if (call.action == "update") return RunUpdates(call, on);
   if (call.action == "preview") return RunPreview(call, on);
   if (call.action == "sum_bags") return RunBags(call, /*dots=*/false, on);
   if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
+  if constexpr (std::is_same_v<On, const cpu::Threads>) {
+    if (FindWord("find_keys admit_keys take_renewed", call.action) >= 0) return RunKeyMap(call, on);
+  }
   return InvalidArgument("There is no action \"", call.action, "\".");
 }
 

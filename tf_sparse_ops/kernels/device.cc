@@ -20,12 +20,6 @@ using tensorflow::Tensor;
 
 constexpr int64_t kBytesPerPiece = 1 << 18;
 
-cpu::Threads IntraOpThreads(OpKernelContext* context) {
-  const auto* pool = context->device()->tensorflow_cpu_worker_threads();
-  return {pool->num_threads,
-          [pool](std::function<void()> task) { pool->workers->Schedule(std::move(task)); }};
-}
-
 #ifdef TSO_WITH_CUDA
 // TensorFlow's allocator reuses memory in stream order, so scratch space may be released as soon
 // as its work is enqueued.
@@ -60,6 +54,12 @@ class OpStream : public cuda::Stream {
 #endif
 
 }  // namespace
+
+cpu::Threads IntraOpThreads(OpKernelContext* context) {
+  const auto* pool = context->device()->tensorflow_cpu_worker_threads();
+  return {pool->num_threads,
+          [pool](std::function<void()> task) { pool->workers->Schedule(std::move(task)); }};
+}
 
 absl::Status Device::CheckIds(const Region& region, const Buffer& indices) {
   if (bad_ids_ == BadIds::kIgnore) return absl::OkStatus();

@@ -6,11 +6,14 @@
 
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tf_sparse_ops/core/job.h"
+#include "tf_sparse_ops/cpu/threads.h"
 
 namespace tso {
 
 // The attribute `bad_indices_policy`.
 enum class BadIds { kDefault, kError, kIgnore };
+
+cpu::Threads IntraOpThreads(tensorflow::OpKernelContext* context);
 
 // Lives for one call of Compute.
 class Device {

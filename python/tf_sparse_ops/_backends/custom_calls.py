@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import calls, stablehlo
+from tf_sparse_ops._backends import calls, id_padding, stablehlo
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import FLOAT_TYPES, arithmetic_type
 from tf_sparse_ops._backends.interface import WriteMode
+from tf_sparse_ops._backends.key_maps import POLICIES, Admission, KeyMap, Policy
 from tf_sparse_ops._backends.portable import ordering
 from tf_sparse_ops._backends.portable.backend import Portable
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids, View
-from tf_sparse_ops._private.aliases import Op
+from tf_sparse_ops._private.aliases import Op, Value
+
+_ROWS_PER_PART = 512
 
 
 def _whole(view: View) -> tf.Tensor:
@@ -108,3 +111,67 @@ class CustomCalls(Portable):
             action, "", [], inputs, platform=self.platform, writes=False, outputs=[(dtype, sizes)]
         )
         return ordering.note_read(source, result)
+
+    def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:
+        padded, count = _with_count(keys)
+        size = (2, 0) if padded.shape[0] is None else padded.shape[0]
+        (rows,) = self._on_keys("find_keys", key_map, Policy(), [count, padded], [size])
+        return _like(keys, ordering.note_read(key_map.view, rows))
+
+    def admit_keys(self, key_map: KeyMap, keys: tf.Tensor, policy: Policy) -> Admission:
+        padded, count = _with_count(keys)
+        size = (2, 0) if padded.shape[0] is None else padded.shape[0]
+        rows, fresh, due = self._on_keys(
+            "admit_keys", key_map, policy, [count, padded], [size, size, 1]
+        )
+        return Admission(_like(keys, rows), due[0], fresh, (padded, rows))
+
+    def take_renewed(self, key_map: KeyMap, release: Value, visit: Callable[[Ids], object]) -> None:
+        def take(size: int) -> tuple[tf.Tensor, tf.Tensor]:
+            inputs = [tf.cast([release], tf.int64)]
+            rows, left = self._on_keys("take_renewed", key_map, Policy(), inputs, [size, 1])
+            return rows, left[0]
+
+        def part(_: tf.Tensor) -> list[tf.Tensor]:
+            rows, left = take(_ROWS_PER_PART)
+            visit(Ids(rows, skips_bad_ids=True))
+            return [left]
+
+        tf.while_loop(lambda left: left > 0, part, [take(0)[1]])
+
+    def _on_keys(
+        self,
+        action: str,
+        key_map: KeyMap,
+        policy: Policy,
+        inputs: list[tf.Tensor],
+        sizes: list[stablehlo.Size],
+    ) -> list[tf.Tensor]:
+        """Runs an action of a key map, and returns its vectors."""
+        view, writes = key_map.view, action != "find_keys"
+        numbers = [*dataclasses.astuple(key_map.layout), policy.min_count]
+        numbers += [POLICIES.index(policy.evict), int(policy.hold), policy.grace]
+        results = stablehlo.call(
+            action,
+            " ".join(map(str, numbers)),
+            [_whole(view)],
+            [*inputs, *ordering.take_reads([view] * writes)],
+            platform=self.platform,
+            writes=writes,
+            outputs=[(tf.int64, [size]) for size in sizes],
+        )
+        if writes:
+            tf.raw_ops.AssignVariableOp(resource=view.handle, value=results[0])
+        return results[writes:]
+
+
+def _with_count(keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The keys in a fixed length, and how many there are. No value could stand for padding."""
+    count = tf.size(keys, tf.int64)[None]
+    if id_padding.is_needed(keys):
+        return id_padding.pad_ids(keys).ids, count
+    return id_padding.with_known_size(keys), count
+
+
+def _like(keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    return rows[: tf.shape(keys)[0]] if id_padding.is_needed(keys) else rows

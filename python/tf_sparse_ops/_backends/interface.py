@@ -9,11 +9,12 @@ from typing import Literal, TypeAlias
 import tensorflow as tf
 
 from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
 from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._private.aliases import Op, Transform
+from tf_sparse_ops._private.aliases import Op, Transform, Value
 
 WriteMode: TypeAlias = Literal["set", "add", "sub"]
 # Is given the start and size of a part, and the total so far. Returns the new total.
@@ -65,6 +66,18 @@ class Backend(abc.ABC):
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
     ) -> tf.Tensor:
         """For each id, the dot product of its row with its bag's row of `values`."""
+
+    @abc.abstractmethod
+    def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:
+        """The row of each of a vector of int64 keys, or -1."""
+
+    @abc.abstractmethod
+    def admit_keys(self, key_map: KeyMap, keys: tf.Tensor, policy: Policy) -> Admission:
+        """Counts the keys, and gives rows to those that are due."""
+
+    @abc.abstractmethod
+    def take_renewed(self, key_map: KeyMap, release: Value, visit: Callable[[Ids], object]) -> None:
+        """Shows `visit`, in parts, the rows that have got a new key since the last call."""
 
     @abc.abstractmethod
     def differentiable(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -10,13 +11,14 @@ from tf_sparse_ops._backends import calls, linear
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type, from_reals, to_reals
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
+from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
 from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import as_shape
 from tf_sparse_ops._private import library, tf_names
-from tf_sparse_ops._private.aliases import Op, Transform
+from tf_sparse_ops._private.aliases import Op, Transform, Value
 
 
 def _region_inputs(view: View) -> list[tf.Tensor]:
@@ -91,6 +93,26 @@ class Kernels(Backend):
             return library.load().tensor_dot_bags(
                 table, ids.values, bags.splits, values, arithmetic_type(table.dtype), _policy(ids)
             )
+
+    def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:
+        handle, sizes = key_map.view.handle, dataclasses.asdict(key_map.layout)
+        with tf.device(handle.device):
+            return library.load().key_map_find(handle, keys, **sizes)
+
+    def admit_keys(self, key_map: KeyMap, keys: tf.Tensor, policy: Policy) -> Admission:
+        handle, sizes = key_map.view.handle, dataclasses.asdict(key_map.layout)
+        with tf.device(handle.device):
+            rows, fresh, count = library.load().key_map_admit(
+                handle, keys, **sizes, **dataclasses.asdict(policy)
+            )
+        return Admission(rows, count, fresh, (keys, rows))
+
+    def take_renewed(self, key_map: KeyMap, release: Value, visit: Callable[[Ids], object]) -> None:
+        handle, sizes = key_map.view.handle, dataclasses.asdict(key_map.layout)
+        with tf.device(handle.device):
+            rows = library.load().key_map_take_renewed(handle, release, **sizes)
+            is_due = tf.size(rows) > 0
+        self.run_if(is_due, lambda: visit(Ids(rows, skips_bad_ids=True)))
 
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives

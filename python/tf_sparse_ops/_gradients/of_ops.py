@@ -109,8 +109,9 @@ def _register() -> None:
     tf.RegisterGradient("TensorSumBags")(_sum_bags_gradient)
     tf.RegisterGradient("TensorDotBags")(_dot_bags_gradient)
     for name in dir(library.load()):
-        if name.startswith(("ResourceSlice", "CheckSlice")) and name not in reads:
+        if name.startswith(("ResourceSlice", "CheckSlice", "KeyMap")) and name not in reads:
             tf.no_gradient(name)
+    tf_names.register_read_only_resource_op("KeyMapFind")
 
 
 _register()

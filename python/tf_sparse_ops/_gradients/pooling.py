@@ -64,9 +64,11 @@ class Pooling:
             ids, rows = self.ids.values, tf.cast(form.to_rows().values, grad.dtype)
             if not self.ids.skips_bad_ids:
                 return rows, ids
-            inside = (ids >= 0) & (ids < shape[0])  # The others add zeros to the first row.
+            # The others add zeros to a row of the batch, so that a lazy optimizer moves no more.
+            inside = (ids >= 0) & (ids < shape[0])
+            spare = tf.maximum(tf.reduce_max(tf.where(inside, ids, tf.zeros((), ids.dtype))), 0)
             rows = tf.where(inside[:, None], rows, tf.zeros((), rows.dtype))
-            return rows, tf.where(inside, ids, tf.zeros((), ids.dtype))
+            return rows, tf.where(inside, ids, spare)
 
         return stand_ins.standing_for(form, listing, shape)
 

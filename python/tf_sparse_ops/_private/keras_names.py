@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 from keras.src.backend import Variable as KerasVariable
-from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common import global_state
+from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.utils import tracking
 
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.tf_names import unique_id
 
-__all__ = ["KerasVariable", "in_stateless_scope"]
+__all__ = ["KerasVariable", "in_stateless_scope", "in_symbolic_scope"]
 
 
 Store: TypeAlias = Any  # An entry of a Keras file, which acts as a dict of arrays.
@@ -22,6 +26,22 @@ Store: TypeAlias = Any  # An entry of a Keras file, which acts as a dict of arra
 def table_weight(layer: keras.layers.Embedding) -> keras.Variable:
     """The weight that holds the table. With LoRA, `layer.embeddings` is a sum and not a weight."""
     return layer._embeddings
+
+
+def take_inputs_as_given(layer: keras.Layer) -> None:
+    """Keeps Keras from converting a layer's inputs, which would narrow a list of integers."""
+    layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
+
+
+@contextlib.contextmanager
+def making_variables_now() -> Iterator[None]:
+    """While Keras infers shapes it puts off making variables, and so loses their scopes."""
+    scope = get_stateless_scope()
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
 
 
 def replace_stored(variable: keras.Variable, value: tf.Variable) -> None:

@@ -83,12 +83,13 @@ def wrap_tapes(
 def key_without_reading(variable_type: type) -> None:
     """Keeps stock optimizers from asking a `variable_type` for its value just to identify it.
 
-    A `MultiOptimizer` does so on each step, which would bring all rows of a table up to date.
+    A `MultiOptimizer` does so on each step, which would bring all rows of a table up to date. They
+    ask its method `shown_to` instead, which may refuse them.
     """
 
     def var_key(stock: Callable[..., str], optimizer: object, variable: keras.Variable) -> str:
-        is_ours = type(variable) is variable_type
-        return stock(optimizer, variable._value if is_ours else variable)
+        is_ours: bool = type(variable) is variable_type
+        return stock(optimizer, variable.shown_to(optimizer) if is_ours else variable)
 
     _wrap_method(keras.optimizers.Optimizer, "_var_key", var_key)
 

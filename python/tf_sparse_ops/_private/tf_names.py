@@ -84,6 +84,21 @@ def scratch_variable(value: tf.Tensor) -> tf.Variable:
     return resource_variable_ops.ResourceVariable(value, trainable=False)
 
 
+def undistributed_variables() -> contextlib.AbstractContextManager[None]:
+    """A scope in which no strategy gets to make a new variable."""
+
+    def create(_: object, **arguments: Any) -> tf.Variable:
+        names = ("initial_value", "trainable", "name", "dtype", "shape")
+        return resource_variable_ops.ResourceVariable(**{name: arguments[name] for name in names})
+
+    return tf.variable_creator_scope(create)
+
+
+def worker_count(strategy: tf.distribute.experimental.ParameterServerStrategy) -> int:
+    """How many workers take steps."""
+    return int(strategy._cluster_resolver.cluster_spec().num_tasks("worker"))
+
+
 def unique_id(variable: AnyVariable) -> str:
     """The key under which Keras keeps state for `variable`; the same for each of its replicas."""
     variable = stored(variable)

@@ -7,7 +7,6 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -25,6 +24,7 @@ from tf_sparse_ops._gradients import recording
 from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import Op, Optimizer, Value
 from tf_sparse_ops._tables.history_basis import basis
+from tf_sparse_ops._tables.ownership import Ownership
 from tf_sparse_ops._tables.table import Table
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops._variables.pending import Work
@@ -49,9 +49,8 @@ class ExactTable(Table):
 
     def __init__(self, table: keras.Variable) -> None:
         super().__init__(table)
-        self._owner: Callable[[], Optimizer | None] = lambda: None
+        self._ownership = Ownership(table)
         self._on_owners_death: weakref.finalize[Any, Any] | None = None
-        self._owner_count = 1
         self._rounding_seed: int | None = None
         self._settings: Settings | None = None
         self._slots: list[weakref.ref[keras.Variable]] = []
@@ -66,7 +65,6 @@ class ExactTable(Table):
         with replicas.beside(table):
             self._m, self._v = (stub(np.zeros([1, width]), [None, width], dtype) for _ in range(2))
             self._row_step, self._all_current_at = stub([0.0], [None]), stub(0.0, [])
-            self._owners = stub([0.0], [None])  # Its length counts the optimizers that came.
             self._clock = stub([[0.0, 1.0, 0.0, 1.0]], [None, None])
         self._work = Work(self.catch_up, owner=self)
         for variable in (table, self._m, self._v):
@@ -104,14 +102,15 @@ class ExactTable(Table):
             self.release()
             step = self._state(0)["step"]
             for slot, shared in [(m, self._m), (v, self._v)]:
-                _assign(shared, replicas.read(slot))
+                replicas.assign(shared, replicas.read(slot))
                 keras_names.replace_stored(slot, shared)
                 self._work.attach(slot)
             self._slots = [weakref.ref(m), weakref.ref(v)]
-            _assign(self._row_step, tf.fill([rows], step))
+            replicas.assign(self._row_step, tf.fill([rows], step))
             last = tf.concat([[step], [settings[2], 0.0, *fitted.ratios]], 0)
-            self._owner, self._settings = weakref.ref(owner), settings
-            _assign(self._clock, tf.concat([history, [last]], 0))
+            self._ownership.pass_to(owner)
+            self._settings = settings
+            replicas.assign(self._clock, tf.concat([history, [last]], 0))
         self._on_owners_death = weakref.finalize(owner, _release, weakref.ref(self))
         self._on_owners_death.atexit = False
 
@@ -120,10 +119,9 @@ class ExactTable(Table):
             self._on_owners_death.detach()
         self.catch_up()
         step = self._state(0)["step"]
-        _assign(self._clock, tf.concat([[step], [1.0, 0.0, 1.0]], 0)[None])
-        self._owner, self._settings, self._rounding_seed = lambda: None, None, None
-        self._owner_count += 1
-        _assign(self._owners, np.zeros(self._owner_count))
+        replicas.assign(self._clock, tf.concat([[step], [1.0, 0.0, 1.0]], 0)[None])
+        self._ownership.pass_to(None)
+        self._settings, self._rounding_seed = None, None
         for reference, shared in zip(self._slots, (self._m, self._v), strict=False):
             if (slot := reference()) is not None:  # Whoever holds a slot keeps its values.
                 with replicas.beside(self.weight):
@@ -132,8 +130,8 @@ class ExactTable(Table):
                     )
         self._slots = []
         for shared in (self._m, self._v):
-            _assign(shared, tf.zeros([1, shared.shape[1]], shared.dtype))
-        _assign(self._row_step, [0.0])
+            replicas.assign(shared, tf.zeros([1, shared.shape[1]], shared.dtype))
+        replicas.assign(self._row_step, [0.0])
 
     def check_owner(self, optimizer: Optimizer, settings: Settings) -> list[tf.Operation]:
         """Raises unless `optimizer` is the one that was attached last, and is unchanged.
@@ -144,21 +142,16 @@ class ExactTable(Table):
             f"Another exact optimizer has been built for {self.weight.path} since this one. A "
             "table can have only one; make a new optimizer."
         )
-        if self._owner() is not optimizer:
-            raise ValueError(message)
+        checks = self._ownership.check(optimizer, message)
         if settings != self._settings:
             raise ValueError(
                 "In exact mode the betas and epsilon cannot change after the first step."
             )
-        if tf.executing_eagerly():
-            return []
-        tf_names.keep_with_graph(optimizer)  # Its state is freed when it dies.
-        owners = replicas.read(self._owners)
-        return [backend_for().check_length(owners, self._owner_count, message)]
+        return checks
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """The rows as they are now, with the steps that they missed. Nothing is written."""
-        replica, _alive = tf_names.replica_id() or 0, self._owner()
+        replica, _alive = tf_names.replica_id() or 0, self._ownership.owner()
         tf_names.variable_accessed(replicas.local(self.weight))
         update = self._catch_up_of(Ids(ids), self._state(replica), replica)
         rows = update.variable.at(update.ids)
@@ -173,7 +166,7 @@ class ExactTable(Table):
 
     def catch_up(self, region: Region | None = None) -> None:
         """Brings up to date the rows that `region` touches, or every row."""
-        _alive = self._owner()  # Its death would free the state that is being used.
+        _alive = self._ownership.owner()  # Its death would free the state that is being used.
         if self._settings is None and region is None:
             self._whole_readers.update(tf_names.enclosing_graphs())
         if (self._settings is None and tf.executing_eagerly()) or (region and region.is_empty):
@@ -269,8 +262,3 @@ def _release(reference: weakref.ref[ExactTable]) -> None:
         thread = threading.Thread(target=table.release)
         thread.start()
         thread.join()
-
-
-def _assign(variable: tf.Variable, value: Value) -> None:
-    for replica in replicas.each(variable):
-        replicas.local(variable, replica).assign(value)

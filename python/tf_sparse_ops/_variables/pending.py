@@ -16,6 +16,8 @@ from tf_sparse_ops._private.aliases import AnyVariable
 
 TABLE = "_tso_table"  # The attribute that holds what a layer and an optimizer share.
 _WORK = "_tso_pending_work"
+# A checkpoint may be about to write, or only to read. Work with this owner is left undone for it.
+CHECKPOINT = object()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,9 +38,14 @@ class Work:
         """Makes `variable` and its slices wait for this work, for as long as that is alive."""
         for copy in tf_names.copies_of(variable):
             vars(copy).setdefault(_WORK, []).append(weakref.ref(self))
-        if isinstance(variable, keras.Variable) and type(variable) is keras_names.KerasVariable:
-            patches.give_class(variable, DeferredVariable)
-            patches.key_without_reading(DeferredVariable)
+        watch(variable)
+
+
+def watch(variable: AnyVariable) -> None:
+    """Makes a Keras variable a `DeferredVariable`."""
+    if isinstance(variable, keras.Variable) and type(variable) is keras_names.KerasVariable:
+        patches.give_class(variable, DeferredVariable)
+        patches.key_without_reading(DeferredVariable)
 
 
 def _work_on(variable: AnyVariable) -> Iterator[Work]:
@@ -89,6 +96,12 @@ class DeferredVariable(keras.Variable):
         """The handle alone, as a gradient tape asks for it on each step."""
         return self._value.handle
 
+    def shown_to(self, optimizer: keras.optimizers.Optimizer) -> tf.Variable:
+        """What a stock optimizer identifies this variable by, unless its table refuses that."""
+        if (table := vars(self).get(TABLE)) is not None:
+            table.check_stock_optimizer(optimizer)
+        return self._value
+
     def _direct_assign(self, value: tf.Tensor) -> None:
         self._make_current()
         if not trackables.in_save_context():
@@ -99,7 +112,7 @@ class DeferredVariable(keras.Variable):
         # A checkpoint walks all objects before it reads or restores any, so they agree.
         with tf_names.eager_mode():
             before_read(self)
-            before_write(self)
+            before_write(self, writer=CHECKPOINT)
         return super()._trackable_children(*args, **kwargs)
 
     def __copy__(self) -> DeferredVariable:

@@ -7,19 +7,25 @@ so it also works inside `tf.cond` and `tf.while_loop`.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
 from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._private import tf_names
-from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.aliases import AnyVariable, Value
 from tf_sparse_ops._variables.core import SliceCore
 
 
 def is_mirrored(variable: AnyVariable) -> bool:
     """Whether each replica has its own copy of `variable`."""
     return isinstance(tf_names.stored(variable), tf_names.DistributedVariable)
+
+
+def is_on_server(variable: AnyVariable) -> bool:
+    """Whether `variable` was made under `ParameterServerStrategy`."""
+    strategy = tf_names.strategy_of(variable)
+    return isinstance(strategy, tf.distribute.experimental.ParameterServerStrategy)
 
 
 def local(variable: AnyVariable, replica: int | None = None) -> tf.Variable:
@@ -55,6 +61,42 @@ def each(variable: AnyVariable) -> Iterator[int]:
     for replica, copy in enumerate(tf_names.stored(variable).values):
         with tf.device(copy.device):
             yield replica
+
+
+def assign(variable: AnyVariable, value: Value) -> None:
+    """Sets the copies that `each` names, even to a value of another shape."""
+    for replica in each(variable):
+        local(variable, replica).assign(value)
+
+
+def are_running() -> bool:
+    """Whether this is one of several replicas inside `Strategy.run`."""
+    return (
+        tf_names.replica_id() is not None and tf.distribute.get_strategy().num_replicas_in_sync > 1
+    )
+
+
+def once(action: Callable[[], object]) -> None:
+    """Runs the first replica's `action` for all that this process has, outside any of them."""
+
+    def run(_: object = None) -> None:
+        action()
+
+    tf.distribute.get_replica_context().merge_call(run) if are_running() else run()
+
+
+@contextlib.contextmanager
+def on_host_of(variable: AnyVariable) -> Iterator[None]:
+    """A scope for new variables with one copy in each process of `variable`, in main memory."""
+    device = tf.DeviceSpec.from_string(local(variable).device)
+    if device.device_type != "CPU":
+        device = device.replace(device_type="CPU", device_index=0)
+    with (
+        tf_names.creation_scope(),
+        tf.device(device.to_string()),
+        tf_names.undistributed_variables(),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -103,7 +103,10 @@ def _uneven(ids: tf.RaggedTensor | tf.SparseTensor, weights: Batch | None) -> Fl
             f"{type(weights).__name__}."
         )
     if isinstance(ids, tf.SparseTensor):
-        ids, weights = (None if x is None else tf.sparse.reorder(x) for x in (ids, weights))
+        ids, weights = (
+            tf.sparse.reorder(ids),
+            None if weights is None else tf.sparse.reorder(weights),
+        )
         rows = tf.range(ids.dense_shape[0] + 1)
         splits = tf.searchsorted(ids.indices[:, 0], rows, out_type=tf.int64)
         layouts = [x.indices for x in (ids, weights) if x is not None]

@@ -27,12 +27,18 @@ def sum_bags(weight: keras.Variable, ids: Ids, bags: Bags) -> tf.Tensor:
         padding = id_padding.pad_ids(ids.values)
         ids = Ids(padding.ids, skips_bad_ids=True)
         weights = None if weights is None else id_padding.pad_values(weights, padding)
+    splits, by_bag = bags.splits, None
+    if id_padding.is_needed(splits):  # The padding is empty bags.
+        by_bag = id_padding.pad_ids(splits[1:], (None, weight.shape[1]))
+        ends = tf.pad(by_bag.ids, [[1, 0]])
+        splits = tf.where(ends < 0, tf.reduce_max(ends), ends)
     if (table := table_of(weight)) is not None:
         table.make_current(ids)
     tf_names.variable_accessed(replicas.local(weight))
     source = replicas.view(weight)
     with tf.device(source.handle.device):
-        return Pooling(source, ids, bags.splits).sum(source.read_parent(), weights)
+        sums = Pooling(source, ids, splits).sum(source.read_parent(), weights)
+    return sums if by_bag is None else id_padding.trim_values(sums, by_bag)
 
 
 @keras.saving.register_keras_serializable(package="tf_sparse_ops")
@@ -55,6 +61,8 @@ class EmbeddingBag(keras.layers.Embedding):
         **kwargs: The other arguments of `keras.layers.Embedding`. With `mask_zero`, an id of 0 is
             padding, and counts as absent.
     """
+
+    built: bool
 
     def __init__(
         self,

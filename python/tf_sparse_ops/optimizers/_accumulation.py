@@ -18,6 +18,8 @@ from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
 from tf_sparse_ops._private import keras_names, patches, trackables
 from tf_sparse_ops._variables import replicas
 
+_FORGOTTEN = 2.0  # The mark of a row that is in the list, but has no gradient any more.
+
 
 class _Total(keras.Variable):
     """A variable that tells when a checkpoint has given it a value."""
@@ -84,16 +86,20 @@ class Accumulator:
             return
         given = gradient.ids.values
         marks = listed.at(dataclasses.replace(gradient.ids, axis=0))
-        new = (
-            id_ops.is_first(given) & tf.equal(_backends.read(marks), 0) & (marks.region.keys() >= 0)
-        )
+        old = _backends.read(marks)
+        new = id_ops.is_first(given) & tf.equal(old, 0) & (marks.region.keys() >= 0)
         places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
         new &= places < self._size  # After an interrupt, a row may have been listed twice.
         _backends.write(ids.at(_some(tf.where(new, places, -1))), given, repeats_agree=True)
         count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))
-        marks = listed.at(_some(tf.where(new, given, -1)))
+        marks = listed.at(_some(tf.where(new | tf.equal(old, _FORGOTTEN), given, -1)))
         _backends.write(marks, tf.ones_like(places, tf.float32), repeats_agree=True)
         _backends.update([gradient.map(widen).to_update(Rule("Add", {}), total, [])])
+
+    def forget(self, ids: Ids, replica: int) -> None:
+        """Leaves some rows out of the next update, unless they get another gradient."""
+        marks = replicas.view(self._listed, replica).at(ids)
+        _backends.write(marks, tf.sign(_backends.read(marks)) * _FORGOTTEN, repeats_agree=True)
 
     def fold(
         self, like: Gradient, steps: int, visit: Callable[[Gradient], tf.Tensor], *, clear: bool
@@ -109,13 +115,15 @@ class Accumulator:
             places = start + tf.range(size, dtype=tf.int64)
             ids = backend.read(replicas.view(self._ids).at(_some(places)))
             ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
+            listed = replicas.view(self._listed).at(_some(ids))
+            marks = backend.read(listed)
+            ids = tf.where(tf.equal(marks, _FORGOTTEN), -tf.ones_like(ids), ids)
             rows = total.at(_some(ids, self._axis))
             values = backend.read(rows)
             result += visit(Rows(values / steps, _some(ids, self._axis)))
             if clear:
                 backend.write_together([rows], [tf.zeros_like(values)])
-                listed = replicas.view(self._listed).at(_some(ids))
-                backend.write(listed, tf.zeros_like(ids, tf.float32), repeats_agree=True)
+                backend.write_together([listed], [tf.zeros_like(marks)])
             return result
 
         if like.ids is None:

@@ -56,6 +56,11 @@ class _FusedAdam(FusedOptimizer):
             )
         if self.bias_correction == "per_row" and (mode == "exact" or self.amsgrad):
             raise ValueError('bias_correction="per_row" needs sparse_mode="lazy", and no amsgrad.')
+        if mode == "exact" and self.track_changes:
+            raise ValueError(
+                'Under sparse_mode="exact" every row changes on every step, so track_changes would '
+                f"save nothing. Turn that off, {_USE_LAZY}"
+            )
         for option in ("amsgrad", "use_ema"):
             if mode == "exact" and getattr(self, option):
                 raise ValueError(
@@ -170,6 +175,7 @@ class Adam(_FusedAdam, keras.optimizers.Adam):
             updates that a row has had, so a row's first step is as large whenever it comes.
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -189,6 +195,7 @@ class AdamW(_FusedAdam, keras.optimizers.AdamW):
         bias_correction: "global" or "per_row", as for `Adam`.
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -208,6 +215,7 @@ class PartialRowwiseAdam(FusedOptimizer, keras.optimizers.Adam):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of Keras's `Adam` but `amsgrad`, which may also come by position.
     """
 

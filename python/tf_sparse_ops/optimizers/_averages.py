@@ -22,7 +22,7 @@ from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private.aliases import AnyVariable, Op, Value
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables import pending, replicas
 from tf_sparse_ops._variables.core import SliceCore, weight_of
 from tf_sparse_ops._variables.pending import Work
 
@@ -121,6 +121,8 @@ class Average:
 
     def overwrite_variable(self) -> None:
         """Sets the variable to its average."""
+        region = replicas.view(self._variable).region
+        pending.before_write(weight_of(self._variable), region, writer=self._clock)
         for replica in replicas.each(self._average):
             self._advance(None, replica)
             view = replicas.view(self._variable, replica).as_reals()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -19,18 +20,22 @@ from tf_sparse_ops._gradients.forms import Gradient
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import OptimizerState, label
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._tables.keys import keys_of
+from tf_sparse_ops._variables import pending, replicas
 from tf_sparse_ops._variables.core import SliceCore, moving_of
-from tf_sparse_ops.optimizers import _eager_ids, _preparation, _refusals, _table_costs
+from tf_sparse_ops.optimizers import _eager_ids, _preparation, _refusals, _resetting, _table_costs
 from tf_sparse_ops.optimizers._accumulation import Accumulator
 from tf_sparse_ops.optimizers._averages import Average, Clock
+from tf_sparse_ops.optimizers._changes import Changes
 from tf_sparse_ops.optimizers._checkpoints import KeepsState
+from tf_sparse_ops.optimizers._continuing import Continues
 from tf_sparse_ops.optimizers._manifest import slot_prefix
 from tf_sparse_ops.optimizers._preparation import key_of, target_of
 from tf_sparse_ops.optimizers._state import State, Trained
 from tf_sparse_ops.optimizers._step import Step
 
 register = keras.saving.register_keras_serializable(package="tf_sparse_ops")
+_OWN_DEFAULTS = {"rounding": "nearest", "seed": None, "track_changes": False}
 
 
 def inherit_exclusions(optimizer: Optimizer, variables: Sequence[AnyVariable]) -> None:
@@ -42,7 +47,7 @@ def inherit_exclusions(optimizer: Optimizer, variables: Sequence[AnyVariable]) -
             OptimizerState(optimizer).inherit_exclusion(variable, ancestor)
 
 
-class FusedOptimizer(KeepsState):
+class FusedOptimizer(KeepsState, Continues):
     """Goes before a stock Keras optimizer in the bases, which keeps its arguments and its slots.
 
     A subclass names the slots of its rule and binds the rule. `_step.Step` runs it.
@@ -65,25 +70,28 @@ class FusedOptimizer(KeepsState):
             cls.__signature__ = inspect.Signature([*named, *own, keywords])
 
     def __init__(
-        self, *args: Any, rounding: str = "nearest", seed: int | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        rounding: str = "nearest",
+        seed: int | None = None,
+        track_changes: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._state = State()
-        self.rounding, self.seed = rounding, seed
+        self.rounding, self.seed, self.track_changes = rounding, seed, track_changes
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that make this optimizer, but for ours that have their default."""
-        own = {"rounding": self.rounding, "seed": self.seed}
-        return super().get_config() | (
-            {} if (self.rounding, self.seed) == ("nearest", None) else own
-        )
+        own = {name: getattr(self, name) for name in _OWN_DEFAULTS}
+        return super().get_config() | {k: v for k, v in own.items() if v != _OWN_DEFAULTS[k]}
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "rounding" and value not in ("nearest", "stochastic"):
             raise ValueError(f'rounding = {value!r}, but it must be "nearest" or "stochastic".')
         if name == "seed" and not isinstance(value, int | None):
             raise TypeError(f"seed = {value!r}, but it must be an integer or None.")
-        if name in ("rounding", "seed") and self.built:
+        if name in _OWN_DEFAULTS and self.built:
             raise ValueError(f"{name} cannot change once the optimizer is built. Make a new one.")
         if name == "ema_momentum" and "_state" in vars(self):  # Waiting rows need the old one.
             with tf_names.creation_scope():
@@ -123,7 +131,7 @@ class FusedOptimizer(KeepsState):
 
     def _unbuild(self) -> None:
         OptimizerState(self).unbuild(self._state.first_slot)
-        self._state.trained, self._state.clock = {}, None
+        self._state.trained, self._state.clock, self._state.changes = {}, None, None
 
     def _rebuild(self, variables: list[AnyVariable]) -> None:
         self._unbuild()
@@ -131,6 +139,7 @@ class FusedOptimizer(KeepsState):
 
     def _build(self, variables: list[AnyVariable]) -> None:
         state = self._state
+        _refusals.check_whole_tables(variables)
         state.listed, state.trained = variables, {}
         for variable in variables:
             moving = moving_of(variable)
@@ -154,6 +163,20 @@ class FusedOptimizer(KeepsState):
                 if "gradient_accumulator" in trained.slots:
                     total = trained.slots["gradient_accumulator"]
                     trained.accumulator = Accumulator(total, trained.axis, self.add_variable)
+                self._adopt_keys(trained)
+            if self.track_changes:
+                calls = OptimizerState(self).calls
+                state.changes = Changes(state.targets, calls, self.add_variable)
+
+    def _adopt_keys(self, trained: Trained) -> None:
+        trained.keys = keys_of(trained.variable)
+        if trained.keys is None:
+            return
+        trained.keys.ownership.pass_to(self)
+        if trained.average is not None:
+            owner = weakref.ref(self)
+            trained.renewal = pending.Work(lambda _: _resetting.reset_renewed(trained, owner()))
+            trained.renewal.attach(trained.slots["average"])
 
     def add_variable_from_reference(
         self,
@@ -172,6 +195,9 @@ class FusedOptimizer(KeepsState):
             )
         if trained := self._state.trained.get(self._var_key(reference_variable)):
             trained.slots[name] = slot
+            with tf.init_scope():
+                first = keras.initializers.get(initializer)((), dtype=dtype)
+            trained.initial[name] = float(tf.get_static_value(first) or 0)
         return slot
 
     @tf.autograph.experimental.do_not_convert
@@ -215,6 +241,11 @@ class FusedOptimizer(KeepsState):
                 checks += gradient.checks(one.variable.shape, replicas.local(one.variable).device)
         calls = OptimizerState(self).calls
         with tf.control_dependencies([tf.group(checks)]):
+            if keyed := [one for one in self._state.trained.values() if one.keys is not None]:
+                steps = self.gradient_accumulation_steps
+                is_due = tf.equal((replicas.read(calls) + 1) % steps, 0) if steps else True
+                for one in keyed:
+                    _resetting.reset_renewed(one, self, release=is_due)
             if scales:
                 OptimizerState(self).overwrite_with_gradients(*zip(*scales, strict=True))
             if tf_names.replica_id() and not replicas.is_mirrored(calls):
@@ -270,7 +301,9 @@ class FusedOptimizer(KeepsState):
         _refusals.check_gradients(trained, gradients, variables)
         if self._row_slot():
             _refusals.check_ids_are_rows(self, gradients, variables)
-        return []
+        if self.track_changes:
+            _refusals.check_few_rows_change(self, trained, gradients)
+        return [op for one in trained for op in _refusals.check_owner(self, one)]
 
     def finalize_variable_values(self, var_list: Sequence[AnyVariable] | None = None) -> None:
         """Ends training, as `fit` does. Training may go on afterwards.
@@ -282,6 +315,7 @@ class FusedOptimizer(KeepsState):
         """
         keys = self._state.trained if var_list is None else set(map(key_of, var_list))
         for key, trained in self._state.trained.items():
+            _resetting.reset_renewed(trained, self)
             if trained.table is not None:
                 trained.table.flush()
             if self.use_ema and trained.average is not None and key in keys:
@@ -290,6 +324,8 @@ class FusedOptimizer(KeepsState):
     def _complete_stock_state(self) -> None:
         for accumulator in self._state.accumulators:
             accumulator.relist()
+        if self._state.changes is not None:
+            self._state.changes.restart()
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`, all or none. The values may come from the stock optimizer."""

@@ -33,6 +33,7 @@ class SGD(FusedOptimizer, keras.optimizers.SGD):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -61,6 +62,7 @@ class Adamax(FusedOptimizer, keras.optimizers.Adamax):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -85,6 +87,7 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -123,6 +126,7 @@ class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -150,6 +154,7 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of Keras's `Adagrad`, which may also come by position.
     """
 
@@ -176,6 +181,7 @@ class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -201,6 +207,7 @@ class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -230,6 +237,7 @@ class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -260,6 +268,7 @@ class Lion(FusedOptimizer, keras.optimizers.Lion):
     Args:
         rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
         seed: That of stochastic rounding. None is the same as 0.
+        track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 

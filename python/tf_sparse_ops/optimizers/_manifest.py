@@ -18,6 +18,14 @@ from tf_sparse_ops.optimizers import _identity
 from tf_sparse_ops.optimizers._identity import Weight
 
 FORMAT = 2
+CHAIN = "_delta_chain"
+# How the names end of the variables that a stock optimizer lacks, and that can be made anew: those
+# that list the rows of an accumulated gradient, and those of `track_changes`.
+OPTIONAL = (
+    *(f"_gradient_accumulator_{name}" for name in ("ids", "listed", "count")),
+    "_change_stamps",
+    CHAIN,
+)
 
 Part = tuple[int, str]  # The position of a weight, and the digest of a region or "" for all of it.
 # The part that a variable is for, its role, and how many such came before. A counter has no part.
@@ -57,7 +65,10 @@ class Manifest:
             ends = [match.start() for match in re.finditer("_", name)]
             end = next((end for end in reversed(ends) if name[:end] in by_prefix), None)
             if end is None:
-                part, role = None, name if name in ("iteration", "learning_rate") else "other"
+                part, role = (
+                    None,
+                    name if name in ("iteration", "learning_rate", CHAIN) else "other",
+                )
             else:
                 owners, role = by_prefix[name[:end]], name[end + 1 :]
                 part = owners[seen[name] % len(owners)]

@@ -13,14 +13,12 @@ from tf_sparse_ops._private import keras_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._variables.core import SliceCore
-from tf_sparse_ops.optimizers._manifest import Manifest
+from tf_sparse_ops.optimizers._manifest import OPTIONAL, Manifest
 
 _REGIONS = "regions"
 _MANIFEST = "manifest"
 _COUNTERS = ("iteration", "learning_rate")
 _WITHOUT_STATE = "load the weights alone: before compiling, or with compile=False."
-# The variables by which ours list the rows of an accumulated gradient. Stock files have none.
-_LISTS = tuple(f"_gradient_accumulator_{name}" for name in ("ids", "listed", "count"))
 
 
 class _MisfitError(ValueError):
@@ -174,7 +172,7 @@ def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[in
 def _places(optimizer: Optimizer, trained: Sequence[AnyVariable], saved: _Saved) -> dict[int, int]:
     """Where the file has each variable of a built optimizer."""
     variables, has_slices = optimizer.variables, bool(len(saved.digests))
-    needed = {i: v for i, v in enumerate(variables) if not v.name.endswith(_LISTS)}
+    needed = {i: v for i, v in enumerate(variables) if not v.name.endswith(OPTIONAL)}
     shapes = [value.shape for value in saved.values]
     if saved.is_untrained:
         if variables[0].numpy():
@@ -220,7 +218,7 @@ def _places(optimizer: Optimizer, trained: Sequence[AnyVariable], saved: _Saved)
         not needed.keys() <= places.keys()
         or any(shapes[place] != tuple(variables[i].shape) for i, place in places.items())
         or any(
-            (part is None or part[0] in kept) and not f"_{role}".endswith(_LISTS)
+            (part is None or part[0] in kept) and not f"_{role}".endswith(OPTIONAL)
             for part, role, _ in unused
         )
     ):

@@ -7,9 +7,12 @@ import dataclasses
 import keras
 
 from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._tables.keys import Keys
 from tf_sparse_ops._tables.table import Table
+from tf_sparse_ops._variables.pending import Work
 from tf_sparse_ops.optimizers._accumulation import Accumulator
 from tf_sparse_ops.optimizers._averages import Average, Clock
+from tf_sparse_ops.optimizers._changes import Changes
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,9 +24,12 @@ class Trained:
         axis: The axis along which sparse gradients come.
         moves: Whether it is trained through a moving index set.
         slots: Its state, under the names that Keras gives it.
+        initial: The value that each slot starts from.
         average: Keeps the slot "average" current.
         accumulator: Lists the rows of the slot "gradient_accumulator" that were touched.
         table: Its layer's table, if that takes part in this optimizer's updates.
+        keys: The keys of that table, if it has any.
+        renewal: Resets the average of a row that has a new key, before that is read.
         rounding_seed: That of its stochastic rounding, if it has any.
     """
 
@@ -31,9 +37,12 @@ class Trained:
     axis: int = 0
     moves: bool = False
     slots: dict[str, keras.Variable] = dataclasses.field(default_factory=dict)
+    initial: dict[str, float] = dataclasses.field(default_factory=dict)
     average: Average | None = None
     accumulator: Accumulator | None = None
     table: Table | None = None
+    keys: Keys | None = None
+    renewal: Work | None = None
     rounding_seed: int | None = None
 
 
@@ -45,6 +54,7 @@ class State:
         trained: Each variable's state, by its key.
         listed: What `build` was given.
         clock: Counts the steps of the moving averages, if there are any.
+        changes: What has changed since the last delta, with `track_changes`.
         first_slot: How many variables the optimizer had before it was built.
         was_traced: Whether a step has been traced, after which its slots cannot be replaced.
     """
@@ -52,6 +62,7 @@ class State:
     trained: dict[str, Trained] = dataclasses.field(default_factory=dict)
     listed: list[AnyVariable] = dataclasses.field(default_factory=list)
     clock: Clock | None = None
+    changes: Changes | None = None
     first_slot: int = 0
     was_traced: bool = False
 

@@ -62,4 +62,5 @@ def _copies_on_read(variable: tf.Variable) -> bool:
     vars(variable)["_tso_was_read_twice"] = True
     with tf.init_scope(), tf.device(variable.device):
         reads = [tf.bitcast(replicas.read(variable), tf.uint8) for _ in range(2)]
-        return not np.may_share_memory(*(np.asarray(memoryview(read)) for read in reads))
+        first, second = (np.asarray(memoryview(read)) for read in reads)
+        return not np.may_share_memory(first, second)

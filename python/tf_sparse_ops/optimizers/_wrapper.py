@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from tf_sparse_ops._private import versions
+from tf_sparse_ops.optimizers._continuing import Continues
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def _options(cls: type) -> frozenset[str]:
     return frozenset(names - {"self", "args", "kwargs", "name", "learning_rate", "inner", "slices"})
 
 
-class Wrapper(keras.optimizers.Optimizer):
+class Wrapper(keras.optimizers.Optimizer, Continues):
     """An optimizer whose options, such as `clipnorm` or `beta_1`, are its inner optimizer's."""
 
     inner_optimizer: keras.optimizers.Optimizer

@@ -8,17 +8,23 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import composed, id_padding, linear
+from tf_sparse_ops._backends import composed, id_padding, key_maps, linear
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import from_reals, to_reals, widen
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
+from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
 from tf_sparse_ops._backends.portable import ordering, windows
 from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import reshape
-from tf_sparse_ops._private.aliases import Op, Transform
+from tf_sparse_ops._private.aliases import Op, Transform, Value
+
+_NO_KEY_KERNELS = (
+    "Training a DynamicEmbedding under XLA needs our CPU kernels, which TSO_XLA_KERNELS=none and "
+    "an export lack. Use jit_compile=False."
+)
 
 
 class Portable(Backend):
@@ -93,6 +99,19 @@ class Portable(Backend):
 
     def _rows(self, table: tf.Tensor, ids: Ids, source: View) -> tf.Tensor:
         return windows.gather(table, source.at(dataclasses.replace(ids, skips_bad_ids=True)).region)
+
+    def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:
+        words, layout = key_map.view.read_parent(), key_map.layout
+        if not id_padding.is_needed(keys):
+            return key_maps.find_in(words, layout, keys)
+        padding = id_padding.pad_ids(keys)
+        return key_maps.find_in(words, layout, padding.ids)[: padding.count]
+
+    def admit_keys(self, key_map: KeyMap, keys: tf.Tensor, policy: Policy) -> Admission:
+        raise NotImplementedError(_NO_KEY_KERNELS)
+
+    def take_renewed(self, key_map: KeyMap, release: Value, visit: Callable[[Ids], object]) -> None:
+        raise NotImplementedError(_NO_KEY_KERNELS)
 
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives

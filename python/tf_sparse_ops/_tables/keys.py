@@ -1,0 +1,181 @@
+"""The keys of a table whose rows are given out as keys arrive."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_ops import _backends
+from tf_sparse_ops._backends import backend_for, key_maps
+from tf_sparse_ops._backends.key_maps import KeyMap, Layout, Policy, Roster
+from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._private import library, tf_names, versions
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tables.ownership import Ownership
+from tf_sparse_ops._tables.table import Table, table_of
+from tf_sparse_ops._variables import pending, replicas
+
+SAMPLE_BITS = 10  # The initializer's sample has 2^10 rows.
+_ROWS_PER_PART = 1024
+
+
+class Keys:
+    """Ties a key map to its table.
+
+    A lookup in training gives a new key its row and that row its first values. The map lists such
+    rows as *renewed*, and the optimizer resets its state for them at the start of its next step.
+    Until it has applied the gradients of a lookup, the map *holds* that lookup's keys: none is
+    evicted, so no gradient reaches a row's next owner.
+
+    Attributes:
+        table: The table.
+        words: The weight that is the map. Each process has one copy, in main memory.
+        sample: Rows that the initializer made, from which a key's first values are put together.
+        layout: That of the map.
+        policy: How keys are admitted.
+        ownership: Which optimizer resets the rows.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        words: keras.Variable,
+        sample: keras.Variable,
+        layout: Layout,
+        policy: Policy,
+    ) -> None:
+        self.table, self.words, self.sample = table, words, sample
+        self.layout, self.policy, self.ownership = layout, policy, Ownership(table.weight)
+        table.keys = self
+        pending.watch(table.weight)
+
+    @property
+    def _map(self) -> KeyMap:
+        return KeyMap(replicas.view(self.words), self.layout)
+
+    def check_stock_optimizer(self, optimizer: Optimizer) -> None:
+        """Raises for one that would train the table itself."""
+        if not (hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)):
+            raise ValueError(
+                f"{type(optimizer).__name__} is a stock optimizer, which would hand the state of "
+                f"an evicted key of {label(self.table.weight)} to the next. Use one of "
+                "tf_sparse_ops.optimizers."
+            )
+
+    def find(self, keys: tf.Tensor) -> tf.Tensor:
+        """The row of each of a vector of keys, or -1."""
+        return backend_for(self._map.view).find_keys(self._map, keys)
+
+    def admit(self, keys: tf.Tensor, *, hold: bool) -> tf.Tensor:
+        """The same in training. All replicas count as one batch."""
+        policy = dataclasses.replace(self.policy, hold=hold)
+        if not replicas.are_running():
+            return self._admit(keys, policy)
+        batch = tf.distribute.get_replica_context().all_gather(keys, 0)
+        replicas.once(lambda: self._admit(batch, policy))
+        return self.find(keys)
+
+    def _admit(self, keys: tf.Tensor, policy: Policy) -> tf.Tensor:
+        backend, weight = backend_for(self._map.view), self.table.weight
+        admission = backend.admit_keys(self._map, keys, policy)
+
+        def renew(start: tf.Tensor | int, size: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+            with tf.device(self._map.view.handle.device):
+                fresh, rows = admission.fresh_at(start + tf.range(size, dtype=tf.int64))
+            ids = Ids(rows, skips_bad_ids=True)
+            self.table.make_current(ids)  # Or the steps that the old owner missed would follow.
+            for replica in replicas.each(weight):
+                values = self._first_values(fresh, replica)
+                _backends.write(replicas.view(weight, replica).at(ids), values, repeats_agree=True)
+            return total
+
+        def renew_all() -> None:
+            backend.in_parts(admission.count, tf.constant(_ROWS_PER_PART, tf.int64), renew)
+
+        if keys.shape[0] != 0:
+            with tf.device(self._map.view.handle.device):
+                is_due = admission.count > 0
+            with tf_names.stop_recording():
+                backend.run_if(is_due, renew_all, [replicas.view(weight)])
+        return admission.rows
+
+    def _first_values(self, keys: tf.Tensor, replica: int) -> tf.Tensor:
+        """A row is cut into at least four pieces, and each comes from a row of the sample.
+
+        The key picks those rows. So its values do not depend on when or where it is first seen.
+        """
+        width = self.sample.shape[1]
+        pieces = next(n for n in range(min(4, width), width + 1) if width % n == 0)
+        numbers = np.arange(pieces, dtype=np.int64)
+        factors = np.cumprod(np.full(pieces, 0xD1342543DE82EF95, np.uint64))  # Unrelated odd ones.
+        hashes = key_maps.hash_keys(keys)[:, None] * factors.view(np.int64)
+        picks = key_maps.shift_right(hashes, 64 - SAMPLE_BITS) * pieces + numbers
+        sample = tf.reshape(replicas.read(self.sample, replica), [-1, width // pieces])
+        return tf.reshape(tf.gather(sample, picks), [-1, width])
+
+    def take_renewed(self, visit: Callable[[Ids], object], *, release: Value = False) -> None:
+        """Shows `visit` the renewed rows, once for all replicas. `release` ends the hold."""
+        backend = backend_for(self._map.view)
+        replicas.once(functools.partial(backend.take_renewed, self._map, release, visit))
+
+    # The rest is for eager mode.
+
+    def insert(self, keys: tf.Tensor, values: tf.Tensor) -> None:
+        """Gives the keys rows at once, and those rows `values`."""
+        self.write(self._admit(keys, dataclasses.replace(self.policy, min_count=1)), values)
+
+    def write(self, rows: Value, values: tf.Tensor) -> None:
+        """Sets rows of the table."""
+        ids, weight = Ids(tf.convert_to_tensor(rows, tf.int64)), self.table.weight
+        pending.before_read(weight, replicas.view(weight).at(ids).region)
+        pending.before_write(weight, replicas.view(weight).at(ids).region)
+        for replica in replicas.each(weight):
+            _backends.write(replicas.view(weight, replica).at(ids), values)
+
+    def read_words(self, places: Value) -> np.ndarray:
+        """Some words of the map."""
+        return _backends.read(self._map.view.at(Ids(tf.constant(places, tf.int64)))).numpy()
+
+    def write_words(self, places: Value, values: Value) -> None:
+        """Sets words of the header."""
+        view = self._map.view.at(Ids(tf.constant(places, tf.int64)))
+        _backends.write(view, tf.constant(values, tf.int64))
+
+    def entries(self, roster: Roster, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The key and the score of some rows."""
+        return self.read_words(roster.keys + rows), self.read_words(roster.scores + rows)
+
+    def place(self, roster: Roster, rows: np.ndarray, keys: np.ndarray, scores: np.ndarray) -> None:
+        """Undoes `entries`."""
+        library.load().key_map_place(
+            self._map.view.handle,
+            rows,
+            keys,
+            scores,
+            in_waiting_list=roster != self.layout.table,
+            **dataclasses.asdict(self.layout),
+        )
+
+    def copy_from(self, old: Keys) -> None:
+        """Takes over all that `old` knows. This map must be empty and have room."""
+        used, waiting = old.read_words([key_maps.USED, key_maps.WAITING_USED])
+        rows = np.arange(used)
+        self.write(rows, tf.convert_to_tensor(old.table.weight.value)[:used])
+        self.place(self.layout.table, rows, *old.entries(old.layout.table, rows))
+        rows = np.arange(min(waiting, self.layout.waiting))
+        self.place(self.layout.waiting_list, rows, *old.entries(old.layout.waiting_list, rows))
+        counters = [key_maps.TIME, key_maps.HELD_SINCE, key_maps.EVICTIONS]
+        self.write_words(counters, old.read_words(counters))
+        self.sample.assign(old.sample)
+
+
+def keys_of(variable: AnyVariable) -> Keys | None:
+    """The keys of the table whose weight is `variable`, if it has any."""
+    table = table_of(variable)
+    return None if table is None else table.keys

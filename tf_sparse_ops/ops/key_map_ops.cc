@@ -1,0 +1,68 @@
+// The ops of a key map. docs/ops.md describes them.
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace tso {
+namespace {
+
+using tensorflow::shape_inference::InferenceContext;
+
+// The first `vectors` outputs are shaped like the keys, and any other is a scalar.
+auto LikeKeys(int vectors) {
+  return [vectors](InferenceContext* c) {
+    tensorflow::shape_inference::ShapeHandle keys;
+    TF_RETURN_IF_ERROR(c->WithRank(c->input(1), 1, &keys));
+    for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, i < vectors ? keys : c->Scalar());
+    return absl::OkStatus();
+  };
+}
+
+#define TSO_REGISTER_KEY_MAP_OP(name) \
+  REGISTER_OP(name).Input("key_map: resource").Attr("capacity: int >= 1").Attr("waiting: int = 0")
+
+TSO_REGISTER_KEY_MAP_OP("KeyMapFind")
+    .Input("keys: int64")
+    .Output("rows: int64")
+    .SetShapeFn(LikeKeys(1))
+    .Doc("Gives the row of each key, or -1.");
+
+TSO_REGISTER_KEY_MAP_OP("KeyMapAdmit")
+    .Input("keys: int64")
+    .Output("rows: int64")
+    .Output("fresh: int64")
+    .Output("fresh_count: int64")
+    .Attr("min_count: int >= 1 = 1")
+    .Attr("evict: {'none', 'lru', 'lfu'} = 'lru'")
+    .Attr("hold: bool = false")
+    .Attr("grace: int >= 0 = 0")
+    .SetShapeFn(LikeKeys(2))
+    .Doc(R"doc(
+Counts the keys, and gives a row to each that has been seen `min_count` times.
+
+rows: The row of each key, or -1.
+fresh: The first position of each key that got its row now, and then -1.
+fresh_count: How many did.
+hold: Keeps the keys of this and later calls from eviction, until KeyMapTakeRenewed releases them.
+grace: The keys of so many earlier calls are not evicted either.
+)doc");
+
+TSO_REGISTER_KEY_MAP_OP("KeyMapTakeRenewed")
+    .Input("release: bool")
+    .Output("rows: int64")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Vector(c->UnknownDim()));
+      return absl::OkStatus();
+    })
+    .Doc("Gives the rows that have got a new key since the last call. `release` ends the hold.");
+
+TSO_REGISTER_KEY_MAP_OP("KeyMapPlace")
+    .Input("rows: int64")
+    .Input("keys: int64")
+    .Input("scores: int64")
+    .Attr("in_waiting_list: bool = false")
+    .SetShapeFn(tensorflow::shape_inference::NoOutputs)
+    .Doc("Sets the key and the score of some rows, as another map has them.");
+
+}  // namespace
+}  // namespace tso
