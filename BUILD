@@ -55,13 +55,23 @@ cc_binary(
     ],
 )
 
+# The object is a target of its own, since tests/launches/run.sh links it to another runtime.
+[genrule(
+    name = "cuda_object",
+    srcs = glob(CUDA_SOURCES + HEADERS),
+    outs = ["cuda.o"],
+    cmd = " ".join(
+        [NVCC, "-I.", "-c"] + CUDA_FLAGS + NVCC_ARCHITECTURE_FLAGS +
+        ["$(location {})".format(source) for source in glob(CUDA_SOURCES)] + ["-o $@"],
+    ),
+) for library in cuda_libraries]
+
 [genrule(
     name = "cuda",
-    srcs = glob(CUDA_SOURCES + HEADERS) + [CUDA_EXPORTS],
+    srcs = ["cuda.o", CUDA_EXPORTS],
     outs = [library],
     cmd = " ".join(
-        [NVCC, "-I."] + CUDA_FLAGS + NVCC_ARCHITECTURE_FLAGS + CUDA_LINK_FLAGS +
-        ["-Xlinker=--version-script=$(location {})".format(CUDA_EXPORTS)] +
-        ["$(location {})".format(source) for source in glob(CUDA_SOURCES)] + ["-o $@"],
+        [NVCC] + CUDA_LINK_FLAGS +
+        ["-Xlinker=--version-script=$(location {})".format(CUDA_EXPORTS), "$(location cuda.o) -o $@"],
     ),
 ) for library in cuda_libraries]

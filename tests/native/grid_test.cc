@@ -88,7 +88,27 @@ TEST(grid, a_frequent_id_is_summed_at_every_tile_level) {
   double sum = 0;
   for (int64_t i = 0; i < problem.grad.count(); ++i) sum += i % 7;
   CHECK(problem.var.Get(1) == sum, problem.var.Get(1));
-  CHECK(device.launches() == 3 + 3, device.launches());  // Pack, bind and update; three levels.
+  CHECK(device.launches() == 4 + 3, device.launches());  // The usual four, and three levels.
+}
+
+TEST(grid, long_lists_of_several_jobs_share_one_sort) {
+  Random random(9);
+  std::vector<Problem> on_grid;
+  for (int64_t count : {2500, 1, 3, 2100}) {
+    std::vector<int64_t> ids(count);
+    for (int64_t& id : ids) id = random.OneIn(2) ? 2 : random.Int(-1, 30);
+    on_grid.emplace_back(RuleId::kAdam, Gather({30, 3}, 0, ids), AllDTypes()[0], true, random);
+  }
+  std::vector<Problem> on_cpu = on_grid;
+  std::vector<UpdateJob> jobs;
+  for (Problem& problem : on_grid) jobs.push_back(problem.Update());
+  SimulatedDevice device(1);
+  CHECK_OK(device.Update(jobs));
+  CHECK(device.launches() == 4 + 2, device.launches());
+  for (size_t n = 0; n < jobs.size(); ++n) {
+    CHECK_OK(cpu::Update({on_cpu[n].Update()}, {}));
+    CheckSameBits(on_cpu[n], on_grid[n]);
+  }
 }
 
 TEST(grid, running_out_of_memory_changes_nothing) {

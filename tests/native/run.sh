@@ -36,9 +36,9 @@ compile() {
   start "$cxx" "${@:3}" "${common[@]}" -c "$2" -o "$out/$1/$(basename "$2" .cc).o"
 }
 
-# plant NAME OLD NEW: makes a copy of bodies.h in which OLD, which must occur once, is NEW.
+# plant NAME OLD NEW HEADER: makes a copy of the header in which OLD, which must occur once, is NEW.
 plant() {
-  local header=tf_sparse_ops/cuda/bodies.h text
+  local header=tf_sparse_ops/cuda/$4 text
   text=$(<"$header")
   if [[ $text != *"$2"* || $text == *"$2"*"$2"* ]]; then
     echo "FAIL $header must hold '$2' exactly once; update the planted error in $0"
@@ -51,8 +51,8 @@ plant() {
 
 # The first stays inside every array, so only the results show it. The second leaves an array.
 plant wrong_slot 'job.slots_like_parent ? parent : dense;' \
-  'job.slots_like_parent ? parent : dense - place.index;'
-plant overrun 'words[position] =' 'words[position + 1] ='
+  'job.slots_like_parent ? parent : dense - place.index;' update_bodies.h
+plant overrun 'words[position] =' 'words[position + 1] =' copy_bodies.h
 
 echo "Compiling"
 compile grid $here/simulated_update.cc -O0 "${asan[@]}"

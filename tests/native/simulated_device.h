@@ -6,6 +6,7 @@
 #include "tests/native/random.h"
 #include "tf_sparse_ops/core/job.h"
 #include "tf_sparse_ops/core/status.h"
+#include "tf_sparse_ops/cuda/threads.h"
 
 namespace tso::test {
 
@@ -30,8 +31,24 @@ class SimulatedDevice {
   template <typename Body>
   Status Launch(const Body& body, int64_t items) {
     return RunGrid(&body, items, [](const void* body, int64_t items, int64_t thread, int64_t all) {
-      RunThread(*static_cast<const Body*>(body), items, thread, all);
+      cuda::RunThread(*static_cast<const Body*>(body), items, thread, all);
     });
+  }
+
+  // The lanes' numbers are added in the order of a GPU's shuffles.
+  template <typename Body>
+  Status LaunchTeams(const Body& body, int64_t teams, int lanes) {
+    const auto team = [&](int64_t number) {
+      typename Body::Share shares[cuda::kWarp];
+      typename Body::Real sums[cuda::kWarp];
+      for (int l = 0; l < lanes; ++l) sums[l] = body.Gather(number, l, lanes, shares[l]);
+      for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        for (int l = 0; l < distance; ++l) sums[l] += sums[l + distance];
+      }
+      const double context = body.Lead(shares[0], sums[0]);
+      for (int l = lanes - 1; l >= 0; --l) body.Finish(shares[l], context);
+    };
+    return Launch(team, teams);
   }
 
   Status Sort(const uint64_t* from, uint64_t* to, int64_t count, int low_bit, int high_bit);

@@ -49,24 +49,4 @@ struct BagJob {
   }
 };
 
-// The dot product for the id at `position`. A fixed number of lanes fixes the order of the sum.
-template <typename T, typename Real>
-TSO_HOST_DEVICE Real DotWithBag(const BagJob& job, int64_t position, int64_t bag) {
-  constexpr int kLanes = 8;
-  const int64_t row = job.Row(position);
-  if (row < 0) return 0;
-  const T* const a = job.table.As<T>() + row * job.width;
-  const T* const b = job.pooled.As<T>() + bag * job.width;
-  Real lanes[kLanes] = {}, sum = 0;
-  int64_t i = 0;
-  for (; i + kLanes <= job.width; i += kLanes) {
-    TSO_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += Real(a[i + lane]) * Real(b[i + lane]);
-  }
-  TSO_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
-  for (; i < job.width; ++i) sum += Real(a[i]) * Real(b[i]);
-  return sum;
-}
-
 }  // namespace tso

@@ -86,6 +86,7 @@ struct Half {
 struct Buffer {
   void* data = nullptr;
   DType dtype = DType::kFloat;
+  int32_t padding = 0;  // So that equal buffers have equal bytes, which cuda/records.h relies on.
 
   template <typename T>
   TSO_HOST_DEVICE T* As() const {

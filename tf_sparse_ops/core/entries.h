@@ -22,11 +22,14 @@ struct Entries {
   int64_t count = 0;
   bool may_repeat = false;  // If false, each entry stands alone, and they need not be sorted.
   const int32_t* bag_of = nullptr;  // If the ids are in bags, the bag at each position.
+  int64_t first_key = 0;  // What a word adds to its key, so that several lists can share a sort.
 
   TSO_HOST_DEVICE uint64_t Pack(int64_t key, int64_t position) const {
-    return static_cast<uint64_t>(key) << position_bits | position;
+    return static_cast<uint64_t>(first_key + key) << position_bits | position;
   }
-  TSO_HOST_DEVICE int64_t Key(int64_t j) const { return words ? words[j] >> position_bits : j; }
+  TSO_HOST_DEVICE int64_t Key(int64_t j) const {
+    return words ? (words[j] >> position_bits) - first_key : j;
+  }
   TSO_HOST_DEVICE int64_t Position(int64_t j) const {
     return words ? words[j] & ((uint64_t{1} << position_bits) - 1) : j;
   }

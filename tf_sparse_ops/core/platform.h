@@ -45,6 +45,14 @@ TSO_HOST_DEVICE T Sign(T x) {
 
 TSO_HOST_DEVICE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+TSO_HOST_DEVICE int CountOnes(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
 // The number of bits that can hold every value from 0 to `largest`.
 inline int BitsFor(uint64_t largest) { return largest == 0 ? 0 : 64 - __builtin_clzll(largest); }
 

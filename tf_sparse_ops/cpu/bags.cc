@@ -46,6 +46,26 @@ TSO_HOST_DEVICE void Sum(const BagJob& given, int64_t begin, int64_t end) {
   }
 }
 
+// The dot product for the id at `position`. A fixed number of lanes fixes the order of the sum.
+template <typename T, typename Real>
+TSO_HOST_DEVICE Real DotWithBag(const BagJob& job, int64_t position, int64_t bag) {
+  constexpr int kLanes = 8;
+  const int64_t row = job.Row(position);
+  if (row < 0) return 0;
+  const T* const a = job.table.As<T>() + row * job.width;
+  const T* const b = job.pooled.As<T>() + bag * job.width;
+  Real lanes[kLanes] = {}, sum = 0;
+  int64_t i = 0;
+  for (; i + kLanes <= job.width; i += kLanes) {
+    TSO_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += Real(a[i + lane]) * Real(b[i + lane]);
+  }
+  TSO_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
+  for (; i < job.width; ++i) sum += Real(a[i]) * Real(b[i]);
+  return sum;
+}
+
 template <typename T, typename Real>
 TSO_HOST_DEVICE void Dot(const BagJob& job, int64_t begin, int64_t end) {
   for (int64_t j = begin, bag = job.bags.Of(begin); j < end; ++j) {

@@ -1,4 +1,4 @@
-// What each GPU thread does to read a table by bags. See bodies.h for the rules that a body keeps.
+// What each GPU thread does to read a table by bags. threads.h has the rules that a body keeps.
 #pragma once
 
 #include "tf_sparse_ops/core/bags.h"
@@ -26,14 +26,32 @@ struct SumBag {
   }
 };
 
-// Item: an id.
-template <typename T, typename Real>
+// Team: an id. Its lanes read neighbouring packs of the row and of the bag's gradient.
+template <typename RealType, int kWidth>
 struct DotBag {
+  using Real = RealType;
+  struct Share {
+    int64_t position;
+  };
+
   BagJob job;
 
-  TSO_HOST_DEVICE void operator()(int64_t j) const {
-    job.dots.As<Real>()[j] = DotWithBag<T, Real>(job, j, job.bags.Of(j));
+  TSO_HOST_DEVICE Real Gather(int64_t j, int lane, int lanes, Share& share) const {
+    share.position = j;
+    const int64_t row = job.Row(j);
+    if (row < 0) return 0;
+    const int64_t bag = job.bags.Of(j);
+    Real sum = 0;
+    for (int64_t column = lane * kWidth; column < job.width; column += lanes * kWidth) {
+      sum += Load<Real, kWidth>(job.table, row * job.width + column)
+                 .Dot(Load<Real, kWidth>(job.pooled, bag * job.width + column));
+    }
+    return sum;
   }
+  TSO_HOST_DEVICE double Lead(const Share& share, Real sum) const {
+    return job.dots.As<Real>()[share.position] = sum;
+  }
+  TSO_HOST_DEVICE void Finish(const Share&, double) const {}
 };
 
 }  // namespace tso::cuda

@@ -28,6 +28,13 @@ struct alignas(sizeof(T) * kWidth < kAccessBytes ? sizeof(T) * kWidth : kAccessB
     for (int i = 0; i < kWidth; ++i) value[i] *= factor;
   }
 
+  TSO_HOST_DEVICE T Dot(const Pack& other) const {
+    T sum = 0;
+    TSO_UNROLL
+    for (int i = 0; i < kWidth; ++i) sum += value[i] * other.value[i];
+    return sum;
+  }
+
   TSO_HOST_DEVICE void Add(const Pack& other) {
     TSO_UNROLL
     for (int i = 0; i < kWidth; ++i) value[i] += other.value[i];

@@ -1,12 +1,6 @@
 #include "tf_sparse_ops/ffi/handlers.h"
 
-#include <cinttypes>
-#include <cstdio>
-
-#include "tf_sparse_ops/core/bag_spec.h"
-#include "tf_sparse_ops/core/call.h"
-#include "tf_sparse_ops/cpu/cpu.h"
-#include "tf_sparse_ops/cpu/key_map.h"
+#include "tf_sparse_ops/ffi/actions.h"
 
 #ifdef TSO_WITH_CUDA
 #include "tf_sparse_ops/cuda/cuda.h"
@@ -30,151 +24,23 @@ Status Append(const ffi::AnyBuffer& buffer, Arrays* arrays) {
   return InvalidArgument("An array holds neither floats nor 32-bit or 64-bit integers.");
 }
 
-struct Call {
-  std::string_view action, text;
-  Arrays variables, inputs, results;
-
-  Status Read(int64_t variable_count, ffi::RemainingArgs operands, ffi::RemainingRets outputs) {
-    for (int64_t i = 0; i < static_cast<int64_t>(operands.size()); ++i) {
-      TSO_RETURN_IF_ERROR(
-          Append(*operands.get<ffi::AnyBuffer>(i), i < variable_count ? &variables : &inputs));
-    }
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      TSO_RETURN_IF_ERROR(Append(**outputs.get<ffi::AnyBuffer>(i), &results));
-    }
-    return {};
-  }
-
-  // The results start with the variables, in their own memory.
-  Status CheckInPlace() const {
-    for (size_t i = 0; i < variables.size(); ++i) {
-      if (i < results.size() && results[i].buffer.data == variables[i].buffer.data) continue;
-      return InvalidArgument("Result ", i, " must be an alias of operand ", i, ".");
-    }
-    return {};
-  }
-};
-
-// In the functions below, `on` is the CPU's threads or the GPU's stream. The back end's Copy and
-// Update are found in the namespace of its type.
-
-template <typename On>
-Status RunUpdates(const Call& call, On& on) {
-  std::vector<UpdateLine> lines;
-  std::vector<UpdateJob> jobs;
-  TSO_RETURN_IF_ERROR(call.CheckInPlace());
-  TSO_RETURN_IF_ERROR(ParseCall(call.text, call.variables.size(), call.inputs.size(), &lines));
-  TSO_RETURN_IF_ERROR(BindCall(lines, call.variables, call.inputs, &jobs));
-  return Update(jobs, on);
-}
-
-// The one result gets the values that one update of a row rule would give its region.
-template <typename On>
-Status RunPreview(const Call& call, On& on) {
-  UpdateLine line;
-  UpdateJob job;
-  Shape shape;
-  TSO_RETURN_IF_ERROR(line.Parse(call.text, call.variables.size(), call.inputs.size()));
-  const FindArray find = line.Among(call.variables, call.inputs);
-  if (!line.spec().rule->by_rows || find("slot_indices") || call.results.size() != 1) {
-    return InvalidArgument("A preview takes a row rule without slot_indices, and has one result.");
-  }
-  const bool idle = IsIdle(line.spec(), find);
-  const Array& result = call.results[0];
-  TSO_RETURN_IF_ERROR((idle ? BindRegion : BindUpdate)(line.spec(), find, &job, &shape));
-  TSO_RETURN_IF_ERROR(CheckDType("The result", result.buffer.dtype, job.var.dtype));
-  TSO_RETURN_IF_ERROR(CheckShape("The result", result.shape, shape, "the region"));
-  if (result.Count() == 0) return {};
-  job.preview = result.buffer;
-  if (!idle) return Update(std::vector{job}, on);
-  return Copy(CopyJob{job.region, job.indices, job.var, job.preview, false, job.skip_bad_ids}, on);
-}
-
-// The first inputs are those of the op TensorSumBags or TensorDotBags. Bad ids are skipped.
-template <typename On>
-Status RunBags(const Call& call, bool dots, On& on) {
-  const Arrays& in = call.inputs;
-  if (in.size() < 4 || call.results.size() != 1) {
-    return InvalidArgument(call.action, " needs four inputs and one result.");
-  }
-  BagJob job;
-  Shape shape;
-  TSO_RETURN_IF_ERROR(BindBagJob(in[0], in[1], in[2], dots ? nullptr : &in[3], &job, &shape));
-  const Array &result = call.results[0], &pooled = dots ? in[3] : result;
-  TSO_RETURN_IF_ERROR(CheckShape("The array of bags", pooled.shape, shape, "their sum"));
-  TSO_RETURN_IF_ERROR(CheckDType("The array of bags", pooled.buffer.dtype, job.table.dtype));
-  if (dots) {
-    TSO_RETURN_IF_ERROR(CheckShape("The result", result.shape, {job.ids}, "indices"));
+Status Read(int64_t variables, ffi::RemainingArgs operands, ffi::RemainingRets results,
+            Call* call) {
+  for (int64_t i = 0; i < static_cast<int64_t>(operands.size()); ++i) {
     TSO_RETURN_IF_ERROR(
-        CheckDType("The result", result.buffer.dtype, ArithmeticType(job.table.dtype)));
-    job.dots = result.buffer;
+        Append(*operands.get<ffi::AnyBuffer>(i), i < variables ? &call->variables : &call->inputs));
   }
-  job.pooled = pooled.buffer;
-  job.skip_bad_ids = true;
-  return result.Count() == 0 ? Status{} : Pool(job, on);
-}
-
-// The text lists the fields of a KeyMapSpec, and the one variable is the map. The first input is a
-// vector of one number: how many of the keys in the second are no padding, or for `take_renewed`
-// whether to release. The results are those of the op. `take_renewed` also tells how many are left.
-Status RunKeyMap(const Call& call, const cpu::Threads& threads) {
-  cpu::KeyMapSpec spec;
-  const int fields =
-      std::sscanf(std::string(call.text).c_str(),
-                  "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64, &spec.capacity,
-                  &spec.waiting, &spec.min_count, &spec.evict, &spec.hold, &spec.grace);
-  const bool finds = call.action == "find_keys", admits = call.action == "admit_keys";
-  const size_t inputs = finds || admits ? 2 : 1, results = finds ? 1 : 3 + admits;
-  if (fields != 6 || call.variables.size() != 1 || call.inputs.size() < inputs ||
-      call.results.size() != results) {
-    return InvalidArgument(call.action, " needs six numbers, one variable, ", inputs,
-                           " inputs and ", results, " results.");
-  }
-  cpu::Words state, in[2], out[4];
-  cpu::KeyMap map;
-  TSO_RETURN_IF_ERROR(cpu::Words::Of("key_map", call.variables[0], &state));
-  for (size_t i = 0; i < inputs; ++i) {
-    TSO_RETURN_IF_ERROR(cpu::Words::Of("An input", call.inputs[i], &in[i]));
-  }
-  for (size_t i = 0; i < results; ++i) {
-    TSO_RETURN_IF_ERROR(cpu::Words::Of("A result", call.results[i], &out[i]));
-  }
-  const cpu::Words rows = out[!finds], last = out[results - 1];
-  if (in[0].count != 1 || (!finds && last.count != 1) ||
-      (inputs == 2 && rows.count != in[1].count) || (admits && out[2].count != rows.count)) {
-    return InvalidArgument("The arrays of ", call.action, " do not have the sizes that it needs.");
-  }
-  TSO_RETURN_IF_ERROR(finds ? Status{} : call.CheckInPlace());
-  TSO_RETURN_IF_ERROR(map.Open(spec, state));
-  const cpu::Words keys{in[1].data, Min(Max<int64_t>(in[0][0], 0), in[1].count)};
-  std::fill(rows.data + keys.count, rows.data + rows.count, -1);
-  if (admits) return map.Admit(keys, rows, out[2], last.data, threads);
-  if (finds) {
-    map.Find(keys, rows, threads);
-  } else {
-    map.TakeRenewed(rows, in[0][0]);
-    last[0] = map.Renewed();
+  for (size_t i = 0; i < results.size(); ++i) {
+    TSO_RETURN_IF_ERROR(Append(**results.get<ffi::AnyBuffer>(i), &call->results));
   }
   return {};
-}
-
-template <typename On>
-Status Run(const Call& call, On& on) {
-  if (call.action == "update") return RunUpdates(call, on);
-  if (call.action == "preview") return RunPreview(call, on);
-  if (call.action == "sum_bags") return RunBags(call, /*dots=*/false, on);
-  if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
-  if constexpr (std::is_same_v<On, const cpu::Threads>) {
-    if (FindWord("find_keys admit_keys take_renewed", call.action) >= 0) return RunKeyMap(call, on);
-  }
-  return InvalidArgument("There is no action \"", call.action, "\".");
 }
 
 template <typename On>
 ffi::Error Handle(On& on, std::string_view action, std::string_view text, int64_t variables,
                   ffi::RemainingArgs operands, ffi::RemainingRets results) {
   Call call{action, text, {}, {}, {}};
-  Status status = call.Read(variables, operands, results);
+  Status status = Read(variables, operands, results, &call);
   if (status.ok()) status = Run(call, on);
   if (status.ok()) return ffi::Error::Success();
   if (status.code == Status::kInvalidArgument) return ffi::Error::InvalidArgument(status.message);

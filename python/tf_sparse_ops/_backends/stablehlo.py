@@ -67,7 +67,7 @@ def call(
     writes: bool,
     outputs: Sequence[tuple[tf.DType, Sequence[Size]]] = (),
 ) -> list[tf.Tensor]:
-    """Runs `action` of `ffi/handlers.cc`. Returns the variables if it `writes`, then `outputs`."""
+    """Runs `action` of `ffi/actions.h`. Returns the variables if it `writes`, then `outputs`."""
     operands = [*variables, *inputs]
     names = [f"%x{i}" for i in range(len(operands))]
     types = [_type(operand.dtype, operand.shape) for operand in operands]
