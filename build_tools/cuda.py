@@ -10,6 +10,8 @@ import subprocess
 
 # Device code runs on every later GPU of its major version, so one of each major is enough.
 _DEFAULT_MAJORS = (7, 8, 9, 10, 12)
+_OLDEST_CARD = 70  # Earlier ones lack __grid_constant__.
+_OLDEST_DRIVERS = {12: 525, 13: 580}  # For each major version of CUDA.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,15 +61,23 @@ def find(*, for_this_machine: bool = False) -> Cuda | None:
         return None
     wanted = _parse(os.environ.get("TSO_CUDA_ARCHS", ""))
     if for_this_machine and not wanted:
-        wanted = _local_architectures()
-        if not wanted and choice != "1":
+        present = _parse(_ask_driver("compute_cap"))
+        if not present and choice != "1":
             return None
+        wanted = {n for n in present if n >= _OLDEST_CARD} or present
+    if wanted and min(wanted) < _OLDEST_CARD:
+        raise SystemExit(
+            f"The GPU kernels need sm_{_OLDEST_CARD} or later, which sm_{min(wanted)} is not. Set "
+            "TSO_CUDA=0, and make the variables under tf.device('/CPU:0')."
+        )
 
     version = re.findall(r"release (\d+\.\d+)", _output(nvcc, "--version"))[0]
     if float(version) < 12:
         raise SystemExit(
             f"{nvcc} is CUDA {version}. Set CUDA_HOME to CUDA 12 or later, or TSO_CUDA=0."
         )
+    if for_this_machine or choice != "1":  # Otherwise the build may be meant for another machine.
+        _check_driver(version)
     known = sorted(map(int, re.findall(r"sm_(\d+)\b", _output(nvcc, "--list-gpu-code"))))
     if unknown := sorted(wanted.difference(known)):
         raise SystemExit(
@@ -87,11 +97,23 @@ def _find_nvcc() -> str | None:
     return found and os.path.realpath(found)
 
 
-def _local_architectures() -> set[int]:
+def _ask_driver(field: str) -> str:
+    """A line for each GPU of this machine."""
     try:
-        return _parse(_output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"))
+        return _output("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader")
     except (FileNotFoundError, subprocess.CalledProcessError):
-        return set()
+        return ""
+
+
+def _check_driver(version: str) -> None:
+    driver = re.match(r"\d+", _ask_driver("driver_version"))
+    needed = _OLDEST_DRIVERS.get(int(float(version)), max(_OLDEST_DRIVERS.values()))
+    if driver and int(driver[0]) < needed:
+        raise SystemExit(
+            f"Code from CUDA {version} needs driver {needed} or later, but this machine has "
+            f"{driver[0]}. Update the driver, set CUDA_HOME to a toolkit that it can run, or set "
+            "TSO_CUDA=0."
+        )
 
 
 def _parse(text: str) -> set[int]:

@@ -37,34 +37,82 @@ def slice_step(key):
     return step_for(lambda _: view, tso.optimizers.AdamW(0.1), [view]), table
 
 
-def layer_step(mode):
-    layer = tso.layers.Embedding(10, 4)
+def layer_step(layer, inputs=lambda ids: [ids], cls=tso.optimizers.AdamW, **options):
     layer.build()
-    layer.set_weights([random((10, 4))])
-    optimizer = tso.optimizers.AdamW(0.1, sparse_mode=mode)
-    return step_for(layer, optimizer, layer.weights), layer.embeddings
+    for weight in layer.weights:
+        if weight.dtype == "float32":
+            weight.assign(random(weight.shape))
+    table = layer.trainable_weights[0]
+    optimizer = cls(0.1, **options)
+    return step_for(lambda ids: layer(*inputs(ids)), optimizer, layer.trainable_weights), table
+
+
+def bag_step(inputs=lambda ids: [ids[None]], layer=None, **options):
+    return layer_step(tso.layers.EmbeddingBag(10, 4, **layer or {}), inputs, **options)
+
+
+def weighted(ids):
+    return ids[None], tf.ones_like(ids[None], tf.float32)
+
+
+def ragged(ids):
+    splits = tf.stack([0, 2, tf.size(ids, tf.int64)])
+    return [tf.RaggedTensor.from_row_splits(ids, splits, validate=False)]
+
+
+def dense_step(key):
+    kernel = tf.Variable(random((10, 4)))
+    optimizer = tso.optimizers.Adam(0.1)
+    inputs = tf.constant(random((2, 10)))
+    return step_for(lambda _: inputs @ kernel, optimizer, [tso.SliceVariable(kernel, key)]), kernel
+
+
+def reset_step():
+    table, optimizer = tf.Variable(random((10, 4))), tso.optimizers.Adam(0.1)
+    optimizer.build([table])
+    return lambda ids: optimizer.reset_rows(table, ids), table
 
 
 STEPS = {
     "sparse": table_step,
     "bfloat16": lambda: table_step(dtype=tf.bfloat16),
+    "stochastic": lambda: table_step(dtype=tf.bfloat16, rounding="stochastic"),
     "nadam": lambda: table_step(cls=tso.optimizers.Nadam),
     "rowwise": lambda: table_step(cls=tso.optimizers.RowwiseAdagrad),
+    "partial_rowwise": lambda: table_step(cls=tso.optimizers.PartialRowwiseAdam),
+    "per_row": lambda: table_step(bias_correction="per_row"),
     "clipped": lambda: table_step(global_clipnorm=1.0),
     "averaged": lambda: table_step(use_ema=True),
+    "tracked": lambda: table_step(track_changes=True),
+    "reset": reset_step,
     "rows_of_a_lookup": lambda: table_step(np.s_[5:]),
     "row_set_of_a_lookup": lambda: table_step([9, 7]),
     "coordinates_of_a_lookup": lambda: table_step(np.s_[[7, 1], [0, 3]]),
     "columns": lambda: slice_step(np.s_[:, 1:3]),
     "moving": lambda: slice_step(None),
-    "lazy_layer": lambda: layer_step("lazy"),
-    "exact_layer": lambda: layer_step("exact"),
-}
-# These decide on the host whether a step updates.
-WAITING = {
+    "columns_of_a_product": lambda: dense_step(np.s_[:, [3, 1]]),
+    "rows_of_a_product": lambda: dense_step(np.s_[2:5]),
+    "entries_of_a_product": lambda: dense_step(np.s_[[7, 1], [0, 3]]),
+    "lazy_layer": lambda: layer_step(tso.layers.Embedding(10, 4)),
+    "exact_layer": lambda: layer_step(tso.layers.Embedding(10, 4), sparse_mode="exact"),
+    "bags": bag_step,
+    "weighted_bags": lambda: bag_step(weighted, {"combiner": "sqrtn"}),
+    "masked_bags": lambda: bag_step(layer={"mask_zero": True, "combiner": "mean"}),
+    "ragged_bags": lambda: bag_step(ragged),
+    "exact_bags": lambda: bag_step(sparse_mode="exact"),
+    "clipped_bags": lambda: bag_step(clipnorm=1.0),
+    "sharded_bags": lambda: bag_step(layer={"shards": 2}),
+    # The rest must wait. docs/gpu.md says why.
     "accumulated": lambda: table_step(gradient_accumulation_steps=2),
     "overwritten": lambda: table_step(use_ema=True, ema_overwrite_frequency=2),
+    "keys": lambda: layer_step(tso.layers.DynamicEmbedding(10, 4)),
 }
+WAITING = {"accumulated", "overwritten", "keys"}
+IDS_SPECS = [tf.TensorSpec([len(IDS)], tf.int64)] + [
+    tf.TensorSpec([None], dtype) for dtype in (tf.int32, tf.int64)
+]
+# The size of their result depends on values, so their kernels wait without a word in the table.
+WAIT_INSIDE = ("Where", "Unique", "DynamicPartition", "SparseSegment", "Segment", "Ragged")
 
 
 @functools.cache
@@ -88,9 +136,14 @@ def kernel_of(op):
     return None
 
 
+def is_left_to_the_cpu(op):
+    # A key map is on the CPU, which here cannot be told from the device of its table.
+    return "CPU:0" in op.device or op.type.startswith("KeyMap")
+
+
 def is_on_the_host(op, arguments, position):
     """Whether the GPU kernel of `op` keeps one of its inputs or outputs in host memory."""
-    if "CPU:0" in op.device:
+    if is_left_to_the_cpu(op):
         return True
     names = []
     for argument in arguments:
@@ -99,13 +152,6 @@ def is_on_the_host(op, arguments, position):
         names += [argument.name] * count
     # A condition is lowered to Switch ops, which read it on the host.
     return names[position] in (*kernel_of(op).host_memory_arg, "cond")
-
-
-def is_folded(tensor):
-    op = tensor.op
-    return op.type == "Const" or (
-        op.type != "Placeholder" and not op.op_def.is_stateful and all(map(is_folded, op.inputs))
-    )
 
 
 def ops_with_branches(graph):
@@ -118,50 +164,72 @@ def ops_with_branches(graph):
             )
 
 
-def fetches(graph):
-    """The tensors that an op needs on the host but another leaves on the GPU."""
-    return [
+def is_made_on_the_host(tensor):
+    if tensor.op.type == "Placeholder":  # A function's argument.
+        return tensor.dtype in (tf.int32, tf.resource, tf.string)
+    return is_on_the_host(tensor.op, tensor.op.op_def.output_arg, tensor.value_index)
+
+
+def waits(graph):
+    """Each tensor that an op needs on the host but finds on the GPU, and each op that waits."""
+    ops = [op for op in ops_with_branches(graph) if op.type != "Placeholder"]
+    inside = [op.name for op in ops if op.type.startswith(WAIT_INSIDE) and "CPU:0" not in op.device]
+    return inside + [
         f"{tensor.name} for {op.name}"
-        for op in graph.get_operations()
+        for op in ops
         for position, tensor in enumerate(op.inputs)
         if tensor.dtype != tf.resource
-        and tensor.op.type != "Placeholder"
         and is_on_the_host(op, op.op_def.input_arg, position)
-        and not is_on_the_host(tensor.op, tensor.op.op_def.output_arg, tensor.value_index)
-        and not is_folded(tensor)
+        and not is_made_on_the_host(tensor)
     ]
 
 
 @pytest.fixture
 def as_on_a_gpu_host(monkeypatch):
-    return lambda: monkeypatch.setattr(tso._backends.id_ops, "_has_gpu", lambda: True)
-
-
-def graph_of(name):
-    with tf.device("/CPU:1"):  # Stands for the GPU.
-        step = tf.function((STEPS | WAITING)[name]()[0], autograph=False)
-    return step.get_concrete_function(tf.TensorSpec([len(IDS)], tf.int64)).graph
+    return lambda: monkeypatch.setattr(tso._backends.id_ops, "has_gpu", lambda: True)
 
 
 @needs_gpu_kernels
-@pytest.mark.parametrize("name", [*STEPS, *WAITING])
+@pytest.mark.parametrize("name", STEPS)
 def test_every_op_has_a_gpu_kernel_and_none_waits_for_the_gpu(as_on_a_gpu_host, name):
     as_on_a_gpu_host()
-    graph = graph_of(name)
-    placed = [op for op in ops_with_branches(graph) if "CPU:0" not in op.device]
-    assert [op.name for op in placed if op.type != "Placeholder" and not kernel_of(op)] == []
-    assert bool(fetches(graph)) == (name in WAITING), fetches(graph)
+    with tf.device("/CPU:1"):  # Stands for the GPU.
+        step = tf.function(STEPS[name]()[0], autograph=False)
+    for spec in IDS_SPECS:
+        graph = step.get_concrete_function(spec).graph
+        placed = [op for op in ops_with_branches(graph) if not is_left_to_the_cpu(op)]
+        assert [op.name for op in placed if op.type != "Placeholder" and not kernel_of(op)] == []
+        assert bool(waits(graph)) == (name in WAITING), (spec, waits(graph))
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize(
+    "step",
+    [lambda x: tf.reshape(x, tf.constant([1, -1], tf.int64)), lambda x: tf.where(x > 0)],
+    ids=["constant", "inside"],
+)
+def test_a_planted_wait_is_seen(step):
+    graph = tf.function(step, autograph=False).get_concrete_function(IDS_SPECS[0]).graph
+    assert len(waits(graph)) == 1
+
+
+def test_a_variable_on_an_old_card_is_refused_before_any_launch(monkeypatch):
+    monkeypatch.setattr(tso._backends.choice, "_old_cards", lambda: ["CPU:1"])
+    with tf.device("/CPU:0"):
+        assert tso.SliceVariable(tf.Variable([1.0, 2.0]), 1).numpy() == 2
+    with tf.device("/CPU:1"), pytest.raises(RuntimeError, match="compute capability is below"):
+        tso.SliceVariable(tf.Variable([1.0, 2.0]), 1).numpy()
 
 
 def train(name, wrap=lambda step: step):
-    step, table = (STEPS | WAITING)[name]()
+    step, table = STEPS[name]()
     step = wrap(step)
     for _ in range(2):
         step(tf.constant(IDS, tf.int64))
     return table.numpy()
 
 
-@pytest.mark.parametrize("name", [*STEPS, *WAITING])
+@pytest.mark.parametrize("name", STEPS)
 def test_steps_run_with_soft_placement_off(device, as_on_a_gpu_host, name):
     with tf.device("/CPU:0"):
         expected = train(name)
@@ -172,7 +240,7 @@ def test_steps_run_with_soft_placement_off(device, as_on_a_gpu_host, name):
         actual = train(name, functools.partial(tf.function, autograph=False))
     finally:
         tf.config.set_soft_device_placement(before)
-    assert_close(actual, expected, 2e-2 if name == "bfloat16" else 1e-4)
+    assert_close(actual, expected, 2e-2 if name in ("bfloat16", "stochastic") else 1e-4)
 
 
 def test_eager_bounds_stay_on_the_host():

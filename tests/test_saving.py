@@ -6,6 +6,7 @@ import zipfile
 import keras
 import numpy as np
 import pytest
+import saved_keys
 import saved_models
 import support
 import tensorflow as tf
@@ -58,6 +59,26 @@ def test_files_of_every_format_open(tmp_path, version, kind, route):
         folder = copy_for_an_older_keras(folder, tmp_path)
     resumed = train(saved_models.load(kind, folder, route), range(3, 6))
     assert_close(resumed.get_weights()[0], np.load(SAVED / version / kind / "after_six.npy"))
+
+
+@pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
+def test_stored_keys_resume(tmp_path, monkeypatch, route):
+    folder = SAVED / "2" / "keys"
+    served = np.load(folder / "served.npy")
+    if route == "keras" and support.KERAS_3_12:
+        folder = copy_for_an_older_keras(folder, tmp_path)
+    monkeypatch.setattr(saved_models, "build", lambda *_, **__: saved_keys.build())
+    model = saved_models.load("keys", folder, route)
+    assert_same_bits(model(saved_keys.KEYS), served[0])
+    assert_close(saved_keys.train(model, saved_keys.BATCHES[3:])(saved_keys.KEYS), served[1])
+
+
+def test_a_stored_chain_of_deltas_loads():
+    folder, model = SAVED / "2" / "keys", saved_keys.build()
+    for number in range(2):
+        tso.load_delta(model, folder / f"delta{number}.h5")
+    assert_same_bits(model(saved_keys.KEYS), np.load(folder / "served.npy")[0])
+    assert model.layers[0].size == 4
 
 
 def test_a_saved_graph_of_an_earlier_release_runs():

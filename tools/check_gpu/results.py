@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
 from . import cases, reference
-from .layer import READ, WRITE, Job, Layer
+from .jobs import DOT_BAGS, READ, SUM_BAGS, WRITE, Call, Job
+from .layer import HOST, Layer
+from .report import Report
 
-_HOST = torch.device("cpu")
-
-
-def _run(layer: Layer, job: Job, *, on_cpu: bool = False) -> Job:
-    job = job.copy_to(_HOST if on_cpu else layer.device)
-    layer.bind(job, on_cpu=on_cpu)()
-    layer.synchronize()
-    return job.copy_to(_HOST)
+_SLEEP_CYCLES = 10**9  # About half a second.
 
 
 def _flat(tensor: torch.Tensor) -> np.ndarray:
     return tensor.double().numpy().ravel()
 
 
-def _same_bits(a: Job, b: Job) -> bool:
-    return all(
-        _flat(tensor).tobytes() == _flat(b.tensors[name]).tobytes()
-        for name, tensor in a.tensors.items()
-    )
+def differing(a: list[Job], b: list[Job]) -> list[str]:
+    """The tensors whose bits differ."""
+    return [
+        f"{name} of job {number} has other bits"
+        for number, (first, second) in enumerate(zip(a, b, strict=True))
+        for name, tensor in first.tensors.items()
+        if _flat(tensor).tobytes() != _flat(second.tensors[name]).tobytes()
+    ]
 
 
 def _close(job: Job, name: str, actual: np.ndarray, expected: np.ndarray) -> bool:
@@ -54,38 +54,90 @@ def _faults_against_float64(job: Job, done: Job, region: cases.Region) -> list[s
     return faults
 
 
-def _check_job(layer: Layer, job: Job, region: cases.Region) -> tuple[list[str], bool]:
+def _faults(layer: Layer, job: Job, region: cases.Region) -> tuple[list[str], bool]:
     """Returns what is wrong, and whether the result has the CPU's bits."""
-    done, on_cpu = _run(layer, job), _run(layer, job, on_cpu=True)
+    (done,), (on_cpu,) = layer.run([job]), layer.run([job], on_cpu=True)
     faults = [
         f"{name} differs from the CPU's"
         for name, tensor in done.tensors.items()
         if not _close(job, name, _flat(tensor), _flat(on_cpu.tensors[name]))
     ]
-    if not _same_bits(done, _run(layer, job)):
-        faults.append("a second run gave other bits")
+    faults += [f"in a second run, {fault}" for fault in differing([done], layer.run([job]))]
     if job.rule in reference.RULES:
         faults += _faults_against_float64(job, done, region)
-    return faults, _same_bits(done, on_cpu)
+    return faults, not differing([done], [on_cpu])
 
 
-def check(layer: Layer, *, brief: bool) -> bool:
+def _kinds(layer: Layer, *, brief: bool) -> Iterator[tuple[str, cases.Region, bool]]:
+    """Each rule or action, a region, and whether the gradient comes in bags."""
+    thorough = (*reference.RULES, "AdamCatchUp", "ExactAdam")
+    regions = cases.regions()
+    for name in thorough if brief else (READ, WRITE, SUM_BAGS, DOT_BAGS, *layer.rules):
+        rule = layer.rules.get(name)
+        for region in regions if name in thorough else regions[:3]:
+            if rule and rule.row_slot and not region.selects_rows:
+                continue
+            if region.can_be_bags or name not in (SUM_BAGS, DOT_BAGS):
+                yield name, region, False
+            if region.can_be_bags and name in ("Adam", "RowwiseAdagrad"):
+                yield name, region, True
+
+
+def _check_bytes(layer: Layer, report: Report) -> None:
+    source = torch.arange(1.0, 1002.0)
+    for action in ("copy_bytes", "bytes_to_host", "zero_bytes"):
+        expected = torch.full((1005,), -1.0)
+        target = expected.to(HOST if action == "bytes_to_host" else layer.device, copy=True)
+        layer.bind(Call(action, "", [], [source.to(layer.device)], [target[3:-1]]))()
+        expected[3:-1] = 0 if action == "zero_bytes" else source
+        report.check(action, [] if target.cpu().equal(expected) else ["wrong values"])
+
+
+def _faults_on_another_stream(layer: Layer, jobs: list[Job]) -> list[str]:
+    """The inputs arrive late on that stream, so work that goes to any other finds zeros."""
+    expected, inputs = layer.run(jobs), [job.copy_to(layer.device) for job in jobs]
+    late = [job.copy_to(layer.device) for job in jobs]
+    pairs = [
+        (a.tensors[k], b.tensors[k]) for a, b in zip(late, inputs, strict=True) for k in a.tensors
+    ]
+    stream = torch.cuda.Stream()
+    layer.synchronize()
+    with torch.cuda.stream(stream):
+        enqueue = layer.bind(late)
+        enqueue()  # Fills PyTorch's cache, since a first allocation may wait.
+        for target, _ in pairs:
+            target.zero_()
+        layer.synchronize()
+        torch.cuda._sleep(_SLEEP_CYCLES)
+        for target, source in pairs:
+            target.copy_(source)
+        enqueue()
+    faults = ["the call waited for its stream"] if stream.query() else []
+    layer.synchronize()
+    return faults + differing(expected, [job.copy_to(HOST) for job in late])
+
+
+def check(layer: Layer, report: Report, *, brief: bool) -> None:
     """Runs every kernel. `brief` leaves out the rules that share their indexing with others."""
     rng = np.random.default_rng(1)
-    thorough = (*reference.RULES, "AdamCatchUp")
-    regions = cases.regions()
-    passed = failed = identical = 0
-    for name in thorough if brief else (READ, WRITE, *layer.rules):
-        by_rows = name in layer.rules and layer.rules[name].row_slot is not None
-        for region in regions if name in thorough else regions[:3]:
-            if by_rows and not region.selects_rows:
-                continue
-            for dtypes in cases.DTYPES[::3] if brief else cases.DTYPES:
-                job = cases.make_job(layer, name, region, dtypes, rng)
-                faults, same = _check_job(layer, job, region)
-                if faults:
-                    print(f"FAIL {name}, {region.name}, {dtypes}: {'; '.join(faults)}")
-                passed, failed = passed + (not faults), failed + bool(faults)
-                identical += same
-    print(f"{passed} passed, {failed} failed; {identical} have the bits of the CPU back end")
-    return failed == 0
+    identical = 0
+    for name, region, in_bags in _kinds(layer, brief=brief):
+        for dtypes in cases.DTYPES[::3] if brief else cases.DTYPES:
+            job = cases.make_job(layer.rules, name, region, dtypes, rng, in_bags=in_bags)
+            faults, same = _faults(layer, job, region)
+            report.check(f"{name}, {region.name}{', in bags' * in_bags}, {dtypes}", faults)
+            identical += same
+    report.add_figures("Single jobs", {"with the bits of the CPU back end": identical})
+    _check_bytes(layer, report)
+    for most_ids in (2_000, 9_000):  # One kernel sorts the first, and CUB the second.
+        jobs = cases.tables(layer.rules, most_ids, rng)
+        apart = [layer.run([job])[0] for job in jobs]
+        report.check(f"26 tables of under {most_ids} ids", differing(layer.run(jobs), apart))
+    if layer.is_gpu and not brief:
+        region = cases.regions()[2]
+        calls = {
+            name: [cases.make_job(layer.rules, name, region, cases.DTYPES[0], rng)]
+            for name in (READ, WRITE, SUM_BAGS, DOT_BAGS)
+        }
+        for name, work in {**calls, "26 tables": jobs}.items():
+            report.check(f"{name} on another stream", _faults_on_another_stream(layer, work))

@@ -1,24 +1,19 @@
-// A C interface to the back ends, for layer.py.
-#include <algorithm>
-
-#include "tf_sparse_ops/core/region_spec.h"
-#include "tf_sparse_ops/cpu/cpu.h"
+// A C interface to the back ends, for layer.py. It takes the calls that the XLA handler takes.
 #include "tf_sparse_ops/cuda/cuda.h"
+#include "tf_sparse_ops/ffi/actions.h"
 
 namespace tso {
 
-constexpr int kMaxRank = 4;
-constexpr int64_t kRead = -1, kWrite = -2;
+// layer.py mirrors these two field for field.
+struct RawArray {
+  Buffer buffer;
+  int64_t rank, shape[4];
+};
 
-// layer.py mirrors this field for field.
 struct Request {
-  int64_t rule;  // A RuleId, kRead or kWrite. Copies use `grad` as their dense array.
-  int64_t on_cpu, slots_like_parent, flags[kMaxFlags];
-  int64_t rank, shape[kMaxRank], begin[kMaxRank], end[kMaxRank], strides[kMaxRank];
-  int64_t ids, first_index_axis, coordinates;
-  Buffer indices, var, slots[kMaxSlots], row_slot, grad, preview;
-  Buffer scalars[kMaxScalars], weight_decay;
-  rules::History history;
+  const char *action, *text;
+  const RawArray* arrays;  // The variables, the inputs and the results.
+  int64_t counts[3], on_cpu;
   void* stream;
   void* (*allocate)(size_t bytes);
 };
@@ -35,63 +30,69 @@ class CallerStream : public cuda::Stream {
   const Request& request_;
 };
 
-Status Resolve(const Request& r, Region* region) {
-  const auto list = [&](const int64_t* values) { return Shape(values, values + r.rank); };
-  RegionSpec spec;
-  spec.begin = list(r.begin);
-  spec.end = list(r.end);
-  spec.strides = list(r.strides);
-  if (r.coordinates > 0) spec.indices_shape = {r.ids, r.coordinates};
-  for (int c = 0; c < r.coordinates; ++c) spec.index_axes.push_back(r.first_index_axis + c);
-  spec.by_rows = r.rule >= 0 && kRules[r.rule].by_rows;
+// XLA copies with its own code. The text is that of an Add, whose `grad` is the dense array.
+template <typename On>
+Status RunCopy(const Call& call, On& on) {
+  UpdateLine line;
+  UpdateJob job;
   Shape shape;
-  return ResolveRegion(list(r.shape), spec, region, &shape);
+  TSO_RETURN_IF_ERROR(line.Parse(call.text, call.variables.size(), call.inputs.size()));
+  TSO_RETURN_IF_ERROR(
+      BindUpdate(line.spec(), line.Among(call.variables, call.inputs), &job, &shape));
+  return Copy(CopyJob{job.region, job.indices, job.var, job.grad, call.action == "write", true},
+              on);
 }
 
-Status Run(const Request& r) {
-  CallerStream stream(r);
-  UpdateJob job;
-  TSO_RETURN_IF_ERROR(Resolve(r, &job.region));
-  if (r.rule == kRead || r.rule == kWrite) {
-    const CopyJob copy{job.region, r.indices, r.var, r.grad, r.rule == kWrite, true};
-    return r.on_cpu ? cpu::Copy(copy, {}) : cuda::Copy(copy, stream);
+Status RunOnBytes(const Call& call, cuda::Stream& stream) {
+  const Array& to = call.results[0];
+  const size_t bytes = to.Count() * SizeOf(to.buffer.dtype);
+  if (call.action == "zero_bytes") return cuda::ZeroBytes(to.buffer.data, bytes, stream);
+  const auto copy = call.action == "copy_bytes" ? cuda::CopyBytes : cuda::CopyToHost;
+  return copy(to.buffer.data, call.inputs[0].buffer.data, bytes, stream);
+}
+
+template <typename On>
+Status RunAny(const Call& call, On& on) {
+  return call.action == "read" || call.action == "write" ? RunCopy(call, on) : Run(call, on);
+}
+
+Status Serve(const Request& request) {
+  Call call{request.action, request.text, {}, {}, {}};
+  Arrays* const lists[] = {&call.variables, &call.inputs, &call.results};
+  const RawArray* next = request.arrays;
+  for (int list = 0; list < 3; ++list) {
+    for (int64_t i = 0; i < request.counts[list]; ++i, ++next) {
+      lists[list]->push_back({next->buffer, Shape(next->shape, next->shape + next->rank)});
+    }
   }
-  job.rule = static_cast<RuleId>(r.rule);
-  job.indices = r.indices;
-  job.var = r.var;
-  std::copy_n(r.slots, kMaxSlots, job.slots);
-  job.row_slot = r.row_slot;
-  job.grad = r.grad;
-  job.preview = r.preview;
-  std::copy_n(r.scalars, kMaxScalars, job.arguments.scalars);
-  std::copy_n(r.flags, kMaxFlags, job.arguments.flags);
-  job.arguments.weight_decay = r.weight_decay;
-  job.arguments.history = r.history;
-  job.slots_like_parent = r.slots_like_parent;
-  job.skip_bad_ids = true;
-  return r.on_cpu ? cpu::Update({job}, {}) : cuda::Update({job}, stream);
+  const cpu::Threads threads;
+  if (request.on_cpu) return RunAny(call, threads);
+  CallerStream stream(request);
+  const bool on_bytes = FindWord("zero_bytes copy_bytes bytes_to_host", call.action) >= 0;
+  return on_bytes ? RunOnBytes(call, stream) : RunAny<cuda::Stream>(call, stream);
 }
 
 }  // namespace
 
-extern "C" size_t tso_request_size() { return sizeof(Request); }
+extern "C" size_t tso_layout_size() { return sizeof(Request) + sizeof(RawArray); }
 
 // Returns null, or a message that lasts until the next call.
 extern "C" const char* tso_run(const Request* request) {
   static Status status;
-  status = Run(*request);
+  status = Serve(*request);
   return status.ok() ? nullptr : status.message.c_str();
 }
 
-// A line for each rule, in the order of RuleId: its name, slots, row slots and inputs.
+// A line for each rule: its name; its numbers of slots, row slots and histories; inputs; flags.
 extern "C" const char* tso_rules() {
   static std::string text;
-  const auto add = [](const std::string& name, const RuleInfo& rule) {
-    text += name + " " + ToText(rule.slots) + " " + ToText(rule.by_rows) + " " +
-            std::string(rule.signature.inputs) + "\n";
+  const auto add = [](const RuleInfo& rule) {
+    text += std::string(rule.name) + ";" + ToText(rule.slots) + " " + ToText(rule.by_rows) + " " +
+            ToText(rule.uses_history) + ";" + std::string(rule.signature.inputs) + ";" +
+            std::string(rule.signature.flags) + "\n";
   };
   text.clear();
-#define TSO_ADD_RULE(Name) add(#Name, InfoOf(RuleId::k##Name));
+#define TSO_ADD_RULE(Name) add(InfoOf(RuleId::k##Name));
   TSO_FOR_EACH_RULE(TSO_ADD_RULE)
 #undef TSO_ADD_RULE
   return text.c_str();

@@ -1,7 +1,9 @@
 // Takes the place of cuda.cu under --simulate.
+#include <cstring>
+
 #include "tests/native/simulated_device.h"
 #include "tf_sparse_ops/cuda/cuda.h"
-#include "tf_sparse_ops/cuda/pipeline.h"
+#include "tf_sparse_ops/cuda/updates.h"
 
 namespace tso::cuda {
 namespace {
@@ -29,9 +31,27 @@ Status Copy(const CopyJob& job, Stream& stream) {
   return RunCopy(job, grid);
 }
 
+Status Pool(const BagJob& job, Stream& stream) {
+  Grid grid(stream);
+  return RunPool(job, grid);
+}
+
 Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Grid grid(stream);
-  for (const UpdateJob& job : jobs) TSO_RETURN_IF_ERROR(RunUpdate(job, grid));
+  return RunUpdates(jobs, grid);
+}
+
+Status CopyBytes(void* to, const void* from, size_t bytes, Stream&) {
+  std::memcpy(to, from, bytes);
+  return {};
+}
+
+Status CopyToHost(void* to, const void* from, size_t bytes, Stream& stream) {
+  return CopyBytes(to, from, bytes, stream);
+}
+
+Status ZeroBytes(void* to, size_t bytes, Stream&) {
+  std::memset(to, 0, bytes);
   return {};
 }
 

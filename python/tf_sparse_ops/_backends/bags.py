@@ -28,8 +28,11 @@ class Bags:
     def bag_of(self, ids: tf.Tensor) -> tf.Tensor:
         """The bag of each id. Ids after the last bag count as part of it."""
         starts = tf.cast(self.splits[1:-1], tf.int64)
-        count = tf.size(ids, tf.int64)
-        return tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, count + 1))[:-1]
+        # A GPU has this sum in int32 only.
+        marks = tf.math.unsorted_segment_sum(
+            tf.ones_like(starts, tf.int32), starts, tf.size(ids) + 1
+        )
+        return tf.cumsum(tf.cast(marks, tf.int64))[:-1]
 
     def to_rows(self, values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """A row for each id, from one for each bag."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -22,6 +24,7 @@ _SETTINGS = {"none": (), "cpu": ("CPU",), "all": ("CPU", "GPU")}
 def backend_for(*views: View) -> Backend:
     """The back end for work on `views`, or on tensors alone if there are none."""
     if not in_xla():
+        _refuse_old_cards(views)
         return _KERNELS
     setting = os.environ.get("TSO_XLA_KERNELS", "cpu")
     if setting not in _SETTINGS:
@@ -31,6 +34,7 @@ def backend_for(*views: View) -> Backend:
         return _PORTABLE  # An export must run where this package is absent.
     if devices == {"GPU"} and not library.has_cuda():
         raise ValueError('TSO_XLA_KERNELS = "all", but tf_sparse_ops was built without CUDA.')
+    _refuse_old_cards(views)
     return CustomCalls("CPU" if devices == {"CPU"} else "CUDA")
 
 
@@ -40,3 +44,22 @@ def _device_type(view: View) -> str | None:
         return device
     only_cpus = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
     return "CPU" if only_cpus else None
+
+
+@functools.cache
+def _old_cards() -> list[str]:
+    """The ends of the names of the devices that are too old for our GPU kernels."""
+    cards = tf.config.get_visible_devices("GPU") if library.has_cuda() else []
+    details = map(tf.config.experimental.get_device_details, cards)
+    return [
+        f"GPU:{i}" for i, card in enumerate(details) if card.get("compute_capability", (7,)) < (7,)
+    ]
+
+
+def _refuse_old_cards(views: Sequence[View]) -> None:
+    for card in _old_cards():
+        if any(view.handle.device.endswith(card) for view in views):
+            raise RuntimeError(
+                f"A variable is on {card}, whose compute capability is below the 7.0 that "
+                "tf_sparse_ops needs. Make it under tf.device('/CPU:0'), or on a newer GPU."
+            )

@@ -14,7 +14,7 @@ from tf_sparse_ops._backends import id_padding
 from tf_sparse_ops._backends.arrays import gather_along, move_axis
 from tf_sparse_ops._geometry import numpy_keys
 from tf_sparse_ops._geometry.region import GATHERED, Region
-from tf_sparse_ops._geometry.sizes import along, as_shape, sizes_of
+from tf_sparse_ops._geometry.sizes import along, as_shape, count_up, sizes_of
 from tf_sparse_ops._private import library, xla_names
 from tf_sparse_ops._private.aliases import Value
 
@@ -31,13 +31,13 @@ def as_vector(coordinates: range | Value) -> tf.Tensor:
     """A range, an array or a tensor, as a tensor."""
     if isinstance(coordinates, range):
         step = coordinates.step if len(coordinates) > 1 else 1
-        return tf.range(len(coordinates), dtype=tf.int64) * step + coordinates.start
+        return count_up(len(coordinates)) * step + coordinates.start
     return tf.convert_to_tensor(coordinates)
 
 
 def from_end(ids: tf.Tensor, size: int) -> tf.Tensor:
     """Makes negative ids count from the end. Those out of range keep their value, for the error."""
-    if size >= 2**31:
+    if size >= 2**31 or has_gpu():  # Most ops would fetch int32 ids back from a GPU.
         ids = tf.cast(ids, tf.int64)
     return tf.where((ids < 0) & (ids >= -size), ids + size, ids)
 
@@ -46,12 +46,14 @@ def checked(ids: tf.Tensor, size: int, device: str = "") -> tf.Tensor:
     """`ids`, after an error for one out of range if the ops would raise it on `device`."""
     if xla_names.in_xla():
         return ids
+    ids = tf.cast(ids, tf.int64) if has_gpu() else ids
     with tf.device(device) if device else contextlib.nullcontext():
         return library.load().check_slice_indices(ids, limit=size)
 
 
 @functools.cache
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
+    """Whether ops may be placed on a GPU, where it pays to do more work than to wait."""
     return bool(tf.config.get_visible_devices("GPU"))
 
 
@@ -63,7 +65,7 @@ def first_positions(ids: tf.Tensor) -> tf.Tensor:
     """
     count = tf.size(ids)
     # The size of tf.unique's output would have to be awaited.
-    if xla_names.in_xla() or _has_gpu():
+    if xla_names.in_xla() or has_gpu():
         ordered, order = tf.math.top_k(tf.cast(ids, tf.int64), count)
         changes = tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0))
         groups = tf.math.unsorted_segment_sum(tf.cumsum(tf.cast(changes, tf.int32)), order, count)
@@ -74,7 +76,7 @@ def first_positions(ids: tf.Tensor) -> tf.Tensor:
 
 
 def _positions(vector: tf.Tensor) -> tf.Tensor:
-    return tf.range(tf.size(vector, tf.int64))
+    return count_up(vector.shape.num_elements() or tf.size(vector, tf.int64))
 
 
 def is_first(ids: tf.Tensor) -> tf.Tensor:

@@ -32,6 +32,14 @@ def as_shape(sizes: Sequence[int | tf.Tensor | None], dtype: tf.DType = tf.int32
         return tf.convert_to_tensor(known, dtype)
 
 
+def count_up(stop: int | tf.Tensor) -> tf.Tensor:
+    """`tf.range(stop)` in int64. Its bounds stay on the host, where its GPU kernel reads them."""
+    with tf.device("/CPU:0"):
+        start, step = tf.constant(0, tf.int64), tf.constant(1, tf.int64)
+        stop = tf.cast(stop, tf.int64) if tf.is_tensor(stop) else tf.constant(stop, tf.int64)
+    return tf.range(start, stop, step)
+
+
 def sizes_of(tensor: tf.Tensor) -> list[int | tf.Tensor]:
     """The sizes of `tensor`: integers where they are known, and otherwise tensors."""
     return [

@@ -20,6 +20,7 @@ from tf_sparse_ops._backends.rounding import Rounding
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._gradients import recording
 from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import Op, Optimizer, Value
@@ -177,11 +178,14 @@ class ExactTable(Table):
             if region is not None:
                 self._advance(Ids(id_ops.rows_of(region), skips_bad_ids=True), state, replica)
                 return
-            every_row = Ids(tf.range(self.weight.shape[0], dtype=tf.int64))
+            every_row = Ids(count_up(self.weight.shape[0]))
             with tf.control_dependencies([self._advance(every_row, state, replica)]):
                 replicas.local(self._all_current_at, replica).assign(state["step"])
 
         def check(replica: int) -> None:
+            if region is not None and id_ops.has_gpu():  # To ask first would wait for it.
+                advance(replica)
+                return
             behind = replicas.read(self._all_current_at, replica) < self._state(replica)["step"]
             table = replicas.view(self.weight, replica)
             backend_for(table).run_if(behind, functools.partial(advance, replica), [table])
@@ -220,7 +224,7 @@ class ExactTable(Table):
 
         # No row may fall further behind than the history reaches, so each step sweeps a few.
         count = -(-rows // gaps)
-        ids = (tf.cast(state["step"], tf.int64) * count + tf.range(count, dtype=tf.int64)) % rows
+        ids = (tf.cast(state["step"], tf.int64) * count + count_up(count)) % rows
         swept = self._advance(Ids(ids), state, replica)
 
         is_weight = np.array([1.0, 0, 0] + [1] * terms)

@@ -12,7 +12,7 @@ from tf_sparse_ops import _backends
 from tf_sparse_ops._backends import id_ops, id_padding, shape_checks
 from tf_sparse_ops._backends.arrays import move_axis
 from tf_sparse_ops._backends.views import View
-from tf_sparse_ops._geometry.sizes import reshape
+from tf_sparse_ops._geometry.sizes import count_up, reshape
 from tf_sparse_ops._gradients.forms import Rows
 from tf_sparse_ops._private.aliases import Value
 
@@ -22,7 +22,7 @@ Write = tuple[View, tf.Tensor]
 def places_of(view: View) -> tf.Tensor:
     """The flat position of each element of `view`."""
     region = view.region
-    places = reshape(tf.range(math.prod(region.op_shape()), dtype=tf.int64), region.shape)
+    places = reshape(count_up(math.prod(region.op_shape())), region.shape)
     return id_padding.trim(places, region)
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import shape_checks
 from tf_sparse_ops._backends.bags import Bags
-from tf_sparse_ops._geometry.sizes import reshape, sizes_of
+from tf_sparse_ops._geometry.sizes import count_up, reshape, sizes_of
 
 Batch: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -85,12 +85,11 @@ def _even(ids: tf.Tensor, weights: Batch | None) -> FlatBags:
             raise ValueError(f"weights has shape {weights.shape}, but ids has shape {ids.shape}.")
         weights = tf.reshape(shape_checks.one_per_id(weights, ids), [-1])
     *outer, length = sizes_of(ids) + [1] * (ids.shape.rank == 1)
-    count = tf.cast(math.prod(outer), tf.int64)
 
     def totals(numbers: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(reshape(numbers, [math.prod(outer), length]), 1)
 
-    splits = tf.range(count + 1) * tf.cast(length, tf.int64)
+    splits = count_up(math.prod(outer) + 1) * tf.cast(length, tf.int64)
     return FlatBags(tf.reshape(ids, [-1]), splits, weights, outer, totals)
 
 

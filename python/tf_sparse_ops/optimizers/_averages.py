@@ -21,6 +21,7 @@ from tf_sparse_ops._backends.dtypes import float64, widen
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._private.aliases import AnyVariable, Op, Value
 from tf_sparse_ops._variables import pending, replicas
 from tf_sparse_ops._variables.core import SliceCore, weight_of
@@ -115,7 +116,7 @@ class Average:
         if not outer:
             return Ids(rows.values, skips_bad_ids=True)
         ids = tf.cast(rows.values, tf.int64)
-        starts = tf.range(math.prod(outer), dtype=tf.int64)[:, None] * size
+        starts = count_up(math.prod(outer))[:, None] * size
         flat = tf.where((ids >= 0) & (ids < size), starts + ids, -1)
         return Ids(tf.reshape(flat, [-1]), skips_bad_ids=True)
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops, shape_checks
 from tf_sparse_ops._backends.arrays import gather_along, move_axis
-from tf_sparse_ops._geometry.sizes import reshape, sizes_of
+from tf_sparse_ops._geometry.sizes import count_up, reshape, sizes_of
 from tf_sparse_ops._gradients.parts import picks
 from tf_sparse_ops._gradients.parts.copies import copy_of
 from tf_sparse_ops._gradients.parts.picks import Pick, Request, Solve
@@ -100,7 +100,7 @@ def _from_shifted_inputs(
         widths = [[0, 0]] * len(sizes)
         widths[1 + i] = window.padding(op, axis, sizes[1 + i], steps)
         taps = id_ops.as_vector(box.vectors(box.picks[i])[0])[:, None] * window.dilation
-        places = taps + tf.range(tf.cast(steps, tf.int64)) * window.stride
+        places = taps + count_up(steps) * window.stride
         images = gather_along(tf.pad(images, widths), tf.reshape(places, [-1]), 1 + i)
         images = reshape(images, [*sizes[: 1 + i], box.count(box.picks[i]), steps, *sizes[2 + i :]])
     taps, positions = "abc"[: rank - 2], "xyz"[: rank - 2]

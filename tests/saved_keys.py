@@ -1,0 +1,42 @@
+"""The model with keys in tests/saved. `python tests/saved_keys.py FORMAT` writes its files."""
+
+import sys
+
+import keras
+import numpy as np
+import saved_models
+from saved_models import SAVED
+
+import tf_sparse_ops as tso
+
+KEYS = np.array([-(2**63), 2**63 - 1, 0, 7, 10**12, -5, 3])
+# The table is full after the second batch, and key 5 is on the waiting list when it is saved.
+BATCHES = [[0, 0, 1, 1], [2, 2, 3, 3], [5, 0, 4, 4], [5, 0, 4, 6], [6, 1, 1, 5]]
+
+
+def build():
+    first = keras.initializers.Constant(0.5)
+    layer = tso.layers.DynamicEmbedding(
+        4, 2, min_count=2, evict="lfu", embeddings_initializer=first
+    )
+    model = keras.Sequential([keras.Input([], dtype="int64"), layer])
+    model.compile(tso.optimizers.Adam(0.1, track_changes=True), "mse", jit_compile=False)
+    model.optimizer.build(model.trainable_weights)
+    return model
+
+
+def train(model, batches):
+    for batch in batches:
+        model.train_on_batch(KEYS[batch], np.arange(8.0).reshape(4, 2))
+    return model
+
+
+if __name__ == "__main__":
+    folder = SAVED / sys.argv[1] / "keys"
+    folder.mkdir(parents=True)
+    model = build()
+    for number, batches in enumerate([BATCHES[:2], BATCHES[2:3]]):
+        tso.save_delta(train(model, batches), folder / f"delta{number}.h5")
+    for route in ("keras", "weights", "checkpoint"):
+        saved_models.save(model, folder, route)
+    np.save(folder / "served.npy", [model(KEYS), train(model, BATCHES[3:])(KEYS)])
