@@ -271,3 +271,17 @@ def test_lora_and_quantization_use_the_stock_lookup(change):
     layer = EmbeddingBag(*TABLE.shape, weights=TABLE)
     change(layer)
     assert_close(layer(RAGGED, WEIGHTS), by_formula(TABLE, RAGGED, WEIGHTS, "mean"), 2e-2)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_initial_weights_with_other_rows_are_refused(shards):
+    with pytest.raises(ValueError, match="weights has 6 rows, but input_dim is 4"):
+        tso.layers.EmbeddingBag(4, 1, shards=shards, weights=np.ones((6, 1)))
+
+
+def test_shards_refuse_what_needs_one_table():
+    layer = tso.layers.EmbeddingBag(4, 1, shards=2, weights=np.ones((4, 1)))
+    with pytest.raises(ValueError, match="cannot have a LoRA"):
+        layer.enable_lora(2)
+    with pytest.raises(AttributeError, match="several shards"):
+        _ = layer.embeddings

@@ -174,3 +174,20 @@ def test_it_is_refused_where_every_row_changes():
         model.compile(tso.optimizers.SGD(track_changes=True), "mse")
         with pytest.raises(ValueError, match=cause):
             train(model, [1, 2])
+
+
+def test_the_first_delta_goes_by_the_values_of_the_model(tmp_path):
+    trainer, copy = make("keys"), make("keys")
+    base = copy.get_weights()
+    for number in (1, 2):
+        train(trainer, [1, 2])
+        tso.save_delta(trainer, tmp_path / f"{number}.h5")
+    for _ in range(2):
+        copy.set_weights(base)
+        for number in (1, 2):
+            tso.load_delta(copy, tmp_path / f"{number}.h5")
+    reloaded = make("keys")
+    reloaded.set_weights(copy.get_weights())
+    with pytest.raises(ValueError, match="out of order"):
+        tso.load_delta(reloaded, tmp_path / "1.h5")
+    assert_serves_as(reloaded, trainer)

@@ -367,3 +367,61 @@ def test_what_cannot_work_is_refused():
     tso.optimizers.SGD().build(layer.trainable_weights)
     with pytest.raises(tf.errors.InvalidArgumentError, match="Another optimizer has been built"):
         step(keys_of([1]))
+
+
+def compiled(layer, optimizer):
+    model = keras.Sequential([keras.Input([], dtype="int64"), layer])
+    model.compile(optimizer, "mse", jit_compile=False)
+    return model
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_model_that_does_not_pass_training_on_is_refused(eager):
+    class Silent(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = ones(8)
+
+        def call(self, keys):
+            return self.table(keys)
+
+    model = Silent()
+    model.compile(tso.optimizers.Adam(), "mse", run_eagerly=eager)
+    with pytest.raises(ValueError, match="not told that this is training"):
+        model.train_on_batch(np.array([5, 1]), np.zeros((2, WIDTH)))
+
+
+def test_a_table_that_a_slice_optimizer_freezes_must_be_frozen_itself():
+    layer = ones(2)
+    model = keras.Sequential([keras.Input([], dtype="int64"), layer, keras.layers.Dense(1)])
+    layer.insert([1, 2], np.ones((2, WIDTH)))
+
+    def train():
+        slices = tso.select(model, {"kernel": 0})
+        model.compile(tso.optimizers.SliceOptimizer("sgd", slices, others="freeze"), "mse")
+        model.train_on_batch(np.array([5, 6]), np.ones((2, 1)))
+
+    with pytest.raises(ValueError, match="trainable to False"):
+        train()
+    layer.trainable = False
+    train()
+    assert sorted(held(layer)) == [1, 2]
+
+
+@pytest.mark.parametrize("route", ["weights alone", "with the optimizer's", "file"])
+def test_after_a_roll_back_no_key_has_the_state_of_another(tmp_path, route):
+    model = compiled(ones(3), tso.optimizers.SGD(RATE, momentum=0.5))
+    model.train_on_batch(np.array([1, 2, 3]), np.zeros((3, WIDTH)))
+    weights, state = model.get_weights(), [v.numpy() for v in model.optimizer.variables]
+    model.save_weights(tmp_path / "m.weights.h5")
+    model.train_on_batch(np.array([7, 2, 8]), np.full((3, WIDTH), 9.0))
+    (momentum,) = model.optimizer.momentums
+    expected = momentum.numpy() * [[0], [1], [0]] if route == "weights alone" else state[-1]
+    if route == "file":
+        model.load_weights(tmp_path / "m.weights.h5")
+    else:
+        model.set_weights(weights)
+    if route == "with the optimizer's":
+        model.optimizer.set_weights(state)
+    assert expected[1].all()
+    np.testing.assert_array_equal(momentum, expected)

@@ -44,7 +44,9 @@ def layer_step(layer, inputs=lambda ids: [ids], cls=tso.optimizers.AdamW, **opti
             weight.assign(random(weight.shape))
     table = layer.trainable_weights[0]
     optimizer = cls(0.1, **options)
-    return step_for(lambda ids: layer(*inputs(ids)), optimizer, layer.trainable_weights), table
+    return step_for(
+        lambda ids: layer(*inputs(ids), training=True), optimizer, layer.trainable_weights
+    ), table
 
 
 def bag_step(inputs=lambda ids: [ids[None]], layer=None, **options):

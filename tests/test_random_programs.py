@@ -107,7 +107,9 @@ class Programs(stateful.RuleBasedStateMachine):
     @stateful.rule(recipe=recipes(), mode=MODES)
     def new_optimizer(self, recipe, mode):
         self.recipe, self.mode, self.frozen = recipe, mode, set()
-        self.model.trainable = True
+        self.with_state = set()
+        for layer in self.model.layers:
+            layer.trainable = True
         self.compile(self.model, self.optimizer_for(self.model))
         self.stock = getattr(keras.optimizers, recipe[1])(0.125, **recipe[2])
         self.copies = None
@@ -141,6 +143,7 @@ class Programs(stateful.RuleBasedStateMachine):
                 for i in sorted({0, 1, 2} - self.frozen)
                 for key in self.recipe[3].get(i, [...])
             ]
+            self.with_state |= {i for i, _, _ in self.copies}
             self.stock.build([copy for _, _, copy in self.copies])
         pairs = [
             (tf.constant(gradients[i][key]), v) for i, key, v in self.copies if i not in self.frozen
@@ -215,7 +218,6 @@ class Programs(stateful.RuleBasedStateMachine):
 
     @stateful.rule(route=st.sampled_from(["keras", "weights", "checkpoint"]), built=st.booleans())
     def save_and_load(self, route, built):
-        trained = {i for i, _, _ in self.copies or []}
         # A later slice may still look for its state in a checkpoint, so the files stay.
         folder = self.folders.enter_context(tempfile.TemporaryDirectory())
         with warnings.catch_warnings():
@@ -225,11 +227,12 @@ class Programs(stateful.RuleBasedStateMachine):
             except ValueError as error:
                 if (
                     route != "checkpoint"
-                    or not trained & self.frozen
+                    or not self.with_state & self.frozen
                     or "trainable" not in str(error)
                 ):
                     raise
                 return
+        self.with_state = {0, 1, 2} - self.frozen if self.model.optimizer.built else set()
         if self.copies:  # A frozen weight has no state now, so no average overwrites it.
             self.copies = [entry for entry in self.copies if entry[0] not in self.frozen]
 

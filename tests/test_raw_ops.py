@@ -17,6 +17,7 @@ from tf_sparse_ops._backends import updates
 
 TESTED_ELSEWHERE = {
     "CheckSliceIndices",
+    *("KeyMapAdmit", "KeyMapFind", "KeyMapPlace", "KeyMapTakeRenewed"),
     "ResourceSliceUpdateMany",
     "TensorDotBags",
     "TensorSumBags",
@@ -251,6 +252,25 @@ def test_checking_arbitrary_ids(cpu, ids, limit):
     else:
         with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
             check()
+
+
+@pytest.mark.parametrize("op", ["KeyMapAdmit", "KeyMapFind", "KeyMapPlace", "KeyMapTakeRenewed"])
+def test_a_key_map_refuses_bad_input_and_stays_as_it_is(cpu, op):
+    layer = tso.layers.DynamicEmbedding(3, 1)
+    layer.insert([5, 6], np.ones((2, 1)))
+    words, vector = layer.key_map.numpy(), tf.constant([1], tf.int64)
+    good = {"key_map": layer.key_map.value.handle, "capacity": 3, "waiting": 0}
+    good |= {"release": True} if op == "KeyMapTakeRenewed" else {"keys": vector}
+    good |= {"rows": vector, "scores": vector} if op == "KeyMapPlace" else {}
+    others = [tf.Variable(words[1:]), tf.Variable(words.astype(float)), tf.Variable(-1 - words)]
+    faults = [("capacity", 30), ("waiting", 2), *(("key_map", v.handle) for v in others)]
+    faults += [("keys", vector[None]), ("release", [True] * 2), ("rows", [3]), ("scores", [1, 1])]
+    for name, value in faults:
+        if name in good:
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                getattr(tso.raw_ops, op)(**good | {name: value})
+    np.testing.assert_array_equal(layer.key_map, words)
+    getattr(tso.raw_ops, op)(**good)
 
 
 def test_every_op_has_a_doc_string_and_the_right_gradient():

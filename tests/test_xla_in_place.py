@@ -16,7 +16,7 @@ ROWS = 50021
 FREE = {"parameter", "get-tuple-element", "bitcast", "scatter", "dynamic-update-slice"}
 
 
-def table_sized_work(read, optimizer, variables, start="", sizes=ROWS):
+def table_sized_work(read, optimizer, variables, start="", sizes=ROWS, but_for="$^"):
     optimizer.build(variables)
 
     @tf.function(jit_compile=True)
@@ -27,7 +27,7 @@ def table_sized_work(read, optimizer, variables, start="", sizes=ROWS):
         return loss
 
     program = step.experimental_get_compiler_ir(tf.constant([1, 5, 5, 9]))("optimized_hlo")
-    program = program[program.index(start) :]
+    program = re.sub(but_for, "", program[program.index(start) :], flags=re.DOTALL)
     kinds = re.findall(rf"= \w+\[{sizes}[,\]]\S* ([\w-]+)\(", program)
     assert "parameter" in kinds
     return [
@@ -101,8 +101,11 @@ def test_a_step_inside_a_condition(cpu, xla_backend):
     layer = keras.layers.Embedding(ROWS, 8)
     layer.build()
     optimizer = tso.optimizers.LossScaleOptimizer(tso.optimizers.Adam())
-    copies = xla_backend == "portable" and tf.__version__.startswith(("2.20.", "2.21."))
-    assert bool(table_sized_work(layer, optimizer, layer.weights)) == copies
+    is_old = tf.__version__.startswith(("2.20.", "2.21."))
+    # There XLA copies the variables in a branch that leaves them alone, whatever the other does.
+    skipped = r"\n%cond_false.*?\n}" if is_old and xla_backend == "kernels" else "$^"
+    work = table_sized_work(layer, optimizer, layer.weights, but_for=skipped)
+    assert bool(work) == (is_old and xla_backend == "portable")
 
 
 @pytest.mark.parametrize("mode", ["lazy", "exact"])

@@ -8,7 +8,7 @@
 set -euo pipefail
 
 declare -A limit=([results]=180 [xla]=120 [timing]=180 [memory]=240)
-build_limit=230 # So that any stage, with its build, takes under 8 minutes.
+build_limit=200 link_limit=30 # So that any stage, with its build, takes under 8 minutes.
 
 mode=gpu
 if [[ ${1:-} == --compile-only || ${1:-} == --simulate ]]; then mode=$1 && shift; fi
@@ -47,7 +47,7 @@ start() {
 }
 compile() { start env -C "$out" "$cxx" -std=c++17 "${host_flags[@]}" -I"$root" -c "$@"; }
 link() {
-  "$cxx" -shared -pthread -Wl,--no-undefined "$@" \
+  "$limited" "$link_limit" "$cxx" -shared -pthread -Wl,--no-undefined "$@" \
     ${library:+"$library" -Xlinker -rpath -Xlinker "${library%/*}"}
 }
 
@@ -66,6 +66,10 @@ compile -O2 "$root"/tools/check_gpu/shim.cc "$root"/tf_sparse_ops/core/*.cc
 compile "$root"/tf_sparse_ops/cpu/*.cc # Only a yardstick for results, so it is not optimized.
 for compiler in "${compilers[@]}"; do wait "$compiler"; done
 link "$out"/*.o -o "$out/shim.so"
+if [[ $library == "$out"/* ]]; then
+  mkdir -p "$root/build" && cp "$library" "$root/build/"
+  echo "To skip nvcc until the source changes, set TSO_CUDA_LIBRARY=$root/build/libtso_cuda.so"
+fi
 
 if [[ $mode == --compile-only ]]; then
   "$python" -c 'import ctypes, sys; ctypes.CDLL(sys.argv[1]).tso_run' "$out/shim.so"
@@ -100,7 +104,7 @@ for name; do
   elif sanitizer=$(PATH=${nvcc:+${nvcc%/*}:}$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then
     # Without PyTorch's cache each tensor is an allocation of its own, so an overrun is seen.
     stage memory env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-      "$sanitizer" --tool memcheck --report-api-errors no --error-exitcode 1
+      "$sanitizer" --tool memcheck --launch-timeout 0 --report-api-errors no --error-exitcode 1
   else
     failures+=("memory (compute-sanitizer was not found)")
   fi

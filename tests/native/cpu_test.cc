@@ -84,6 +84,7 @@ Status Update(const std::vector<UpdateJob>& jobs) { return cpu::Update(jobs, {})
 
 TEST(cpu, gradients_of_bags) { CheckBagGradients(Update); }
 TEST(cpu, slot_indices) { CheckSlotIndices(Update); }
+TEST(cpu, one_id_on_some_columns) { CheckOneIdOnSomeColumns(Update); }
 TEST(cpu, stochastic_rounding) { CheckStochasticRounding(Update); }
 TEST(cpu, many_jobs) { CheckManyJobs(Update); }
 TEST(cpu, pooling) {

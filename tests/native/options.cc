@@ -94,6 +94,35 @@ void CheckSlotIndices(const RunUpdates& run) {
   });
 }
 
+void CheckOneIdOnSomeColumns(const RunUpdates& run) {
+  Random random(6);
+  Geometry columns = Gather({kRows, 8}, 0, {3});
+  columns.spec.begin = {0, 0}, columns.spec.end = {kRows, 6}, columns.spec.strides = {1, 1};
+  const DTypes floats{DType::kFloat, DType::kFloat, DType::kFloat};
+  for (bool in_bags : {false, true}) {
+    Problem plain(RuleId::kAdam, columns, floats, false, random), other = plain;
+    // The gradient or the slots become the second of two rows of six.
+    const auto as_second_row = [](const Array& row) {
+      Array rows(row.dtype(), 12);
+      for (int64_t i = 0; i < 12; ++i) rows.Set(i, row.Get(i % 6));
+      return rows;
+    };
+    const Array grad = as_second_row(plain.grad);
+    const Array m = as_second_row(plain.slots[0]), v = as_second_row(plain.slots[1]);
+    int64_t splits[] = {0, 0, 1}, row = 1;
+    UpdateJob job = other.Update();
+    if (in_bags) {
+      job.grad = grad.buffer(), job.bags = {{splits, DType::kInt64}, {}, 2};
+    } else {
+      job.slots[0] = m.buffer(), job.slots[1] = v.buffer();
+      job.slot_indices = {&row, DType::kInt64}, job.slot_rows = 2;
+    }
+    CHECK_OK(run({job}));
+    CHECK_OK(run({plain.Update()}));
+    for (int64_t i = 0; i < kRows * 8; ++i) CHECK(other.var.Get(i) == plain.var.Get(i), i);
+  }
+}
+
 void CheckStochasticRounding(const RunUpdates& run) {
   Random random(3);
   std::vector<int64_t> ids(400);

@@ -14,6 +14,9 @@ void CheckBagGradients(const RunUpdates& run);
 // Slots that `slot_indices` selects give the bits of slots shaped like the parent.
 void CheckSlotIndices(const RunUpdates& run);
 
+// The one run starts on a pack's boundary in the variable, but not in its bag or its slots.
+void CheckOneIdOnSomeColumns(const RunUpdates& run);
+
 // Each weight becomes a neighbour of the exact result, and their mean is that result.
 void CheckStochasticRounding(const RunUpdates& run);
 

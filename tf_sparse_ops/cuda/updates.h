@@ -31,7 +31,9 @@ inline Kind KindOf(const UpdateJob& job, int wave) {
   const bool packed =
       CanPack(job.region, width,
               {job.var, job.slots[0], job.slots[1], job.slots[2], job.grad, job.preview});
-  if (!packed || (in_teams && length % width != 0)) width = 1;
+  // Slots and bags that ids select may start at any row, even if there is only one id.
+  const bool needs_whole_packs = in_teams || job.slot_indices.data || job.bags.splits.data;
+  if (!packed || (needs_whole_packs && length % width != 0)) width = 1;
   return {wave, job.var.dtype == DType::kDouble, job.rule, width,
           in_teams ? LanesFor(length / width) : 0};
 }

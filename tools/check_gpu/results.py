@@ -118,7 +118,7 @@ def _faults_on_another_stream(layer: Layer, jobs: list[Job]) -> list[str]:
 
 
 def check(layer: Layer, report: Report, *, brief: bool) -> None:
-    """Runs every kernel. `brief` leaves out the rules that share their indexing with others."""
+    """Runs each rule. `brief` leaves out those that share their indexing with others."""
     rng = np.random.default_rng(1)
     identical = 0
     for name, region, in_bags in _kinds(layer, brief=brief):

@@ -35,13 +35,14 @@ class _Timer:
     def time(self, step: Callable[[], object]) -> float:
         """The median over five batches of five steps, after a batch to warm up."""
         times = []
-        for _ in range(6):
-            self.layer.synchronize()
-            start = time.perf_counter()
-            for _ in range(5):
-                step()
-            self.layer.synchronize()
-            times.append((time.perf_counter() - start) * 1000 / 5)
+        with torch._C.DisableTorchFunction():  # The default device would slow each of their calls.
+            for _ in range(6):
+                self.layer.synchronize()
+                start = time.perf_counter()
+                for _ in range(5):
+                    step()
+                self.layer.synchronize()
+                times.append((time.perf_counter() - start) * 1000 / 5)
         return statistics.median(times[1:])
 
     def time_job(self, name: str, tensors: dict[str, torch.Tensor]) -> float:

@@ -40,6 +40,7 @@ class Keys:
         layout: That of the map.
         policy: How keys are admitted.
         ownership: Which optimizer resets the rows.
+        mode_was_unsaid: Whether the last lookup under a tape did not say if it was for training.
     """
 
     def __init__(
@@ -53,7 +54,21 @@ class Keys:
         self.table, self.words, self.sample = table, words, sample
         self.layout, self.policy, self.ownership = layout, policy, Ownership(table.weight)
         table.keys = self
+        self.mode_was_unsaid = False
         pending.watch(table.weight)
+        self._work = pending.Work(lambda _: None, on_reads=False, before_assign=self._before_assign)
+        self._work.attach(words)
+
+    def _before_assign(self, words: tf.Tensor) -> None:
+        """Takes the optimizer's state from each key that loses its row, as under `set_weights`."""
+        owner, roster = self.ownership.owner(), self.layout.table
+        if owner is None or not tf.executing_eagerly():
+            return
+        rows, new = np.arange(self.read_words([key_maps.USED])[0]), np.asarray(words)
+        keys, _ = self.entries(roster, rows)
+        lost = rows[(keys != new[roster.keys + rows]) | (new[roster.scores + rows] == 0)]
+        if lost.size:
+            owner.reset_rows(self.table.weight, lost)
 
     @property
     def _map(self) -> KeyMap:

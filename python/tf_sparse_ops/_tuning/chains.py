@@ -27,8 +27,8 @@ from tf_sparse_ops._variables import pending, replicas
 
 _COUNTERS = [key_maps.TIME, key_maps.EVICTIONS]
 _ELEMENTS_AT_A_TIME = 2**22
-# For each model, the digests at the end of the first deltas that it has taken.
-_FIRSTS: weakref.WeakKeyDictionary[Model, set[int]] = weakref.WeakKeyDictionary()
+# For each model, the digests after the first and the last delta that it has taken of a chain.
+_TAKEN: weakref.WeakKeyDictionary[Model, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def rows_region(shape: tuple[int, ...], rows: np.ndarray) -> Region:
@@ -125,11 +125,24 @@ class Digest:
             hashes[some] = new
 
 
+def _is_past(first: Delta, model: Model, weights: Sequence[AnyVariable]) -> bool:
+    """Whether `model` is known to have gone beyond the first delta of a chain."""
+    maps = keys_by_map(weights)
+    for entry in first.entries:
+        keys = maps.get(tf_names.unique_id(weights[entry.weight]))
+        if keys and keys.read_words([key_maps.TIME])[0] > entry.values[0]:
+            return True
+    start, end = _TAKEN.get(model, (None, None))
+    return start == first.attributes["after"] and end == Digest(weights).total
+
+
 def check_order(model: Model, delta: Delta, weights: Sequence[AnyVariable]) -> None:
     """Raises unless `delta`, if it is part of a chain, is the next one for `model`."""
     number = delta.attributes.get("number")
-    if number == 1 and delta.attributes["after"] in _FIRSTS.get(model, ()):
-        raise ValueError("It is the first of a chain, and this model has taken it before.")
+    if number == 1 and _is_past(delta, model, weights):
+        raise ValueError(
+            "It is the first of a chain, and this model has taken it before, or is newer."
+        )
     if number not in (None, 1) and (total := Digest(weights).total) != delta.attributes["before"]:
         state = "has taken it already" if total == delta.attributes["after"] else "is not there"
         raise ValueError(
@@ -140,5 +153,6 @@ def check_order(model: Model, delta: Delta, weights: Sequence[AnyVariable]) -> N
 
 def note_loaded(model: Model, delta: Delta) -> None:
     """Lets `check_order` know."""
-    if delta.attributes.get("number") == 1:
-        _FIRSTS.setdefault(model, set()).add(int(delta.attributes["after"]))
+    if (number := delta.attributes.get("number")) is not None:
+        after = int(delta.attributes["after"])
+        _TAKEN[model] = (_TAKEN[model][0] if number != 1 and model in _TAKEN else after, after)

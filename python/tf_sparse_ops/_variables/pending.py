@@ -28,11 +28,13 @@ class Work:
         finish: Does it for a region of the variable, or for all of it if given None.
         on_reads: Whether a read needs it, or only a write.
         owner: Who finishes it unasked, before reads or writes of their own.
+        before_assign: Is shown the value that is about to replace that of a whole Keras variable.
     """
 
     finish: Callable[[Region | None], None]
     on_reads: bool = True
     owner: object = None
+    before_assign: Callable[[tf.Tensor], None] = lambda _: None
 
     def attach(self, variable: AnyVariable) -> None:
         """Makes `variable` and its slices wait for this work, for as long as that is alive."""
@@ -106,6 +108,8 @@ class DeferredVariable(keras.Variable):
         self._make_current()
         if not trackables.in_save_context():
             before_write(self)
+            for work in _work_on(self):
+                work.before_assign(value)
         super()._direct_assign(value)
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:

@@ -150,6 +150,8 @@ class DynamicEmbedding(keras.layers.Layer):
         if tf.is_tensor(training):
             raise TypeError("training must be a Python bool, but is a tensor.")
         admits = bool(training and self.trainable and self.embeddings.trainable)
+        if tf_names.could_possibly_record():
+            self._keys.mode_was_unsaid = training is None
         if self.combiner is None and (weights is not None or isinstance(keys, tf.SparseTensor)):
             raise ValueError("Weights and sparse keys need a combiner, but this layer has none.")
         if self.combiner is None and isinstance(keys, tf.RaggedTensor):

@@ -19,6 +19,8 @@ from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.layers._bags import Batch, FlatBags, check_combiner, pooled_shape
 from tf_sparse_ops.layers._embedding import share_table
 
+_NO_LORA = "A table in several shards cannot have a LoRA."
+
 
 def sum_bags(weight: keras.Variable, ids: Ids, bags: Bags) -> tf.Tensor:
     """The weighted sum of each bag's rows of `weight`, by the fused lookup."""
@@ -77,14 +79,29 @@ class EmbeddingBag(keras.layers.Embedding):
         if not isinstance(shards, int) or not 1 <= shards <= input_dim:
             raise ValueError(f"shards = {shards!r}, but it must be from 1 to input_dim.")
         if shards > 1 and kwargs.get("lora_rank"):
-            raise ValueError("A table in several shards cannot have a LoRA.")
+            raise ValueError(_NO_LORA)
         initial = kwargs.pop("weights", None)
         super().__init__(input_dim, output_dim, **kwargs)
         self.combiner, self.shards, self.supports_masking = combiner, shards, False
         if initial is not None:
             self.build()
             (table,) = initial if isinstance(initial, list) and len(initial) == 1 else [initial]
+            if len(table) != input_dim:
+                raise ValueError(f"weights has {len(table)} rows, but input_dim is {input_dim}.")
             self.set_weights([table[rows.start : rows.stop] for rows in self._ranges()])
+
+    @property
+    def embeddings(self) -> keras.Variable | tf.Tensor:
+        """The table, if it is one weight."""
+        if self.shards > 1:
+            raise AttributeError("A table in several shards has no embeddings. Use its weights.")
+        return super().embeddings
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+        """As in the stock layer. Lookups are then no longer fused."""
+        if self.shards > 1:
+            raise ValueError(_NO_LORA)
+        super().enable_lora(*args, **kwargs)
 
     def _ranges(self) -> list[range]:
         """The ids of each shard."""

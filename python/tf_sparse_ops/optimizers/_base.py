@@ -286,8 +286,9 @@ class FusedOptimizer(KeepsState, Continues):
         if trained is None:
             raise ValueError(
                 f"Unknown variable: {variable.name}. This optimizer keeps state only for the "
-                "variables that it was built with. For other ids on each step, make one "
-                "SliceVariable whose indices are a tf.Variable, and assign to that."
+                "variables that it was built with, by build, apply or carry_over, so call build "
+                "first with all of them. For other ids on each step, make one SliceVariable whose "
+                "indices are a tf.Variable, and assign to that."
             )
         return trained
 
@@ -299,6 +300,7 @@ class FusedOptimizer(KeepsState, Continues):
         needed += ["gradient_accumulator"] * bool(self.gradient_accumulation_steps)
         _refusals.check_slots(trained, needed)
         _refusals.check_gradients(trained, gradients, variables)
+        _refusals.check_lookups_said_their_mode(trained)
         if self._row_slot():
             _refusals.check_ids_are_rows(self, gradients, variables)
         if self.track_changes:

@@ -14,6 +14,7 @@ from tf_sparse_ops._gradients import stand_ins, terms
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tables.keys import keys_of
 from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.selections import Selection
 from tf_sparse_ops._variables.sharded import ShardedSlice
@@ -91,6 +92,12 @@ class Plan:
                 raise ValueError(
                     f"{part.name} is a slice of {label(weight_of(part))}, which the model does not "
                     "train. Make that weight's layer trainable; only the slice will change."
+                )
+        for weight in weights:
+            if keys_of(weight) is not None and not plan.parts(weight):
+                raise ValueError(
+                    f"{label(weight)} would get no update, but its layer would go on admitting and "
+                    "evicting keys. Set that layer's trainable to False."
                 )
         plan.trained = [part for weight in weights for part in plan.parts(weight)]
         return plan

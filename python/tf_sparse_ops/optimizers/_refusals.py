@@ -147,6 +147,17 @@ def check_whole_tables(variables: Sequence[AnyVariable]) -> None:
             )
 
 
+def check_lookups_said_their_mode(trained: Sequence[Trained]) -> None:
+    """Raises for a table with keys that would never get one."""
+    for one in trained:
+        if one.keys is not None and one.keys.mode_was_unsaid:
+            raise ValueError(
+                f"The lookup in {label(one.variable)} was not told that this is training, so no "
+                "key can get a row. Pass training=True, and give a subclassed model's call a "
+                "`training` argument. With training=False, only the known keys are trained."
+            )
+
+
 def check_owner(optimizer: keras.optimizers.Optimizer, one: Trained) -> list[tf.Operation]:
     """Raises, now or by the ops, once another optimizer resets the rows of a table with keys."""
     message = (
