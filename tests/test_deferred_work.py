@@ -216,3 +216,27 @@ def test_a_subclass_of_the_layer_may_have_other_weights():
     layer = embedding(np.ones((200, 1), np.float32), Scaled)
     train(stepper(layer, tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")), [([0], [[0.0]])] * 3)
     assert_close(layer(tf.constant([150])), [[0.857375]], 1e-6)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag", "DynamicEmbedding", "slice"])
+def test_a_traced_step_does_not_keep_its_table_for_ever(cpu, kind, xla):
+    def train_once():
+        layer = getattr(tso.layers, "Embedding" if kind == "slice" else kind)(8, 2)
+        layer.build()
+        optimizer, table = tso.optimizers.Adam(), layer.trainable_weights[0]
+        optimizer.build([table])
+        part = tso.SliceVariable(table, np.s_[1:3]) if kind == "slice" else None
+
+        @tf.function(jit_compile=xla)
+        def step(ids):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(layer(ids, training=True) if part is None else part)
+            optimizer.apply(tape.gradient(loss, [table]), [table])
+
+        step(tf.constant([1, 2], tf.int64))
+        return weakref.ref(table.handle)
+
+    handle = train_once()
+    gc.collect()
+    assert handle() is None

@@ -35,13 +35,12 @@ def record(result: tf.Tensor, source: tf.Tensor, derivatives: Derivatives) -> No
 def apply(compute: Transform, source: tf.Tensor, derivatives: Derivatives) -> tf.Tensor:
     """`compute(source)` in a graph, differentiated by `derivatives` and not by its own ops."""
 
-    @tf.custom_gradient
     def mapped(tensor: tf.Tensor) -> tuple[tf.Tensor, Transform]:
         return compute(tensor), lambda grad: derivatives.backward(tf.convert_to_tensor(grad))
 
     # Forward mode would not follow the custom gradient, and would take the tangent for zero.
     with tf_names.stop_recording():
-        result = mapped(source)
+        result = tf_names.with_gradient(mapped, source)
     record(result, source, derivatives)
     return result
 

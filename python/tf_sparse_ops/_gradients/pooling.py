@@ -88,11 +88,13 @@ def _multilinear(
         terms = (again(*factors[:i], t, *factors[i + 1 :]) for i, t in enumerate(tangents))
         return [tf.add_n(list(terms))]
 
-    @tf.custom_gradient
     def for_graphs(*tensors: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
         return compute(*tensors), gradients
 
     with tf_names.stop_recording():  # Forward mode would follow neither our op nor that gradient.
-        result = compute(*factors) if tf.executing_eagerly() else for_graphs(*factors)
+        if tf.executing_eagerly():
+            result = compute(*factors)
+        else:
+            result = tf_names.with_gradient(for_graphs, *factors)
     tf_names.record_operation("Pooling", [result], list(factors), gradients, tangent)
     return result

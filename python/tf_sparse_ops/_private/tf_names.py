@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -20,6 +21,7 @@ from tensorflow.python.eager.record import could_possibly_record, record_operati
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.auto_control_deps_utils import register_read_only_resource_op
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
+from tensorflow.python.framework.ops import _gradient_registry
 from tensorflow.python.ops import (
     resource_variable_ops,
 )
@@ -184,6 +186,26 @@ def keep_with_graph(value: object) -> None:
     """Keeps `value` alive for as long as the function that is being traced."""
     for graph in enclosing_graphs():
         kept_by_graph("alive", graph)[id(value)] = value
+
+
+def with_gradient(
+    function: Callable[..., tuple[tf.Tensor, object]], *inputs: tf.Tensor
+) -> tf.Tensor:
+    """`tf.custom_gradient(function)(*inputs)`, for a `function` that computes one tensor.
+
+    In a graph TensorFlow would register the gradient for good, and with it keep the graph and all
+    its variables. Here that entry goes when the graph does.
+    """
+    result = tf.custom_gradient(function)(*inputs)
+    if tf.executing_eagerly():
+        return result
+    name, registry = result.op.get_attr("_gradient_op_type").decode(), _gradient_registry._registry
+    gradient = registry[name]["type"]
+    kept_by_graph("alive")[name] = gradient
+    keep_with_graph(gradient)
+    reference = weakref.ref(gradient, lambda _: registry.pop(name))
+    registry[name]["type"] = lambda *args: reference()(*args)  # type: ignore[misc]
+    return result
 
 
 def is_captured_from_a_graph(placeholder: tf.Tensor) -> bool:

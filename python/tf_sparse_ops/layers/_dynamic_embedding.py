@@ -195,7 +195,7 @@ class DynamicEmbedding(keras.layers.Layer):
             with tf.control_dependencies([tf.Assert(kept, [message])]):
                 return tf.identity(gradient)
 
-        return tf.custom_gradient(lambda values: (tf.identity(values), check))(sums)
+        return tf_names.with_gradient(lambda values: (tf.identity(values), check), sums)
 
     @property
     def size(self) -> int:
