@@ -57,6 +57,27 @@ TEST(cpu, every_rule_matches_float64) {
   digest.Print("small");
 }
 
+// The loop over rows is compiled for each rule, and apart for the usual width and dtypes.
+TEST(cpu, every_rule_on_rows_matches_float64) {
+  Digest digest;
+  Random random(7);
+  std::vector<int64_t> ids(40, 5);  // Enough for a tile.
+  ids.insert(ids.end(), {8, 0, 3, -1, 3, 7, 9, 7, 7});
+  for (const RuleInfo& rule : kRules) {
+    for (const DTypes& dtypes : AllDTypes()) {
+      for (int64_t width : {64, 24}) {
+        for (int previews = 0; previews <= rule.by_rows; ++previews) {
+          current_case = Join(rule.name, " dtype ", int(dtypes.var), " width ", width);
+          Problem problem(rule.id, Gather({9, width}, 0, ids), dtypes, true, random);
+          if (previews) problem.AskForPreview(random);
+          RunAndCheck(problem, digest);
+        }
+      }
+    }
+  }
+  digest.Print("rows");
+}
+
 TEST(cpu, large_regions_match_float64) {
   Digest digest;
   ForEachLargeProblem([&](Problem& problem) { RunAndCheck(problem, digest); });

@@ -53,7 +53,7 @@ class ColumnTraversal final : public Traversal {
         Run<float> run{{var}, job_.grad.As<float>() + dense, count, 0};
         for (int s = 0; s < slots; ++s) run.arrays[1 + s] = job_.slots[s].As<float>() + dense;
         staging_.gather(job_.var.data, line, by_position_.get() + first, var, count);
-        loop_.UpdateOne(run);
+        loop_.Update(&run, 1);
         staging_.scatter(job_.var.data, line, by_position_.get() + first, var, count);
       }
     }

@@ -27,6 +27,17 @@ bool AllBelow(const Id* ids, int64_t count, int64_t limit) {
   return signs >> 63 == 0;
 }
 
+// Of `steps + 1` numbers. A negative one counts as a fall.
+template <typename Split>
+bool NeverFall(const Split* splits, int64_t steps) {
+  uint64_t signs = 0;
+  for (int64_t j = 0; j < steps; ++j) {
+    const uint64_t next = int64_t{splits[j + 1]};
+    signs |= next | (next - int64_t{splits[j]});
+  }
+  return signs >> 63 == 0;
+}
+
 struct Survey {
   bool in_range = true, ascending = true;
 };
@@ -68,6 +79,11 @@ Status CheckIds(const Region& region, const Buffer& indices) {
 }
 
 Status CheckSplits(const Bags& bags, int64_t ids, bool skip_bad_ids) {
+  if (bags.splits.GetInteger(0) == 0 && bags.splits.GetInteger(bags.count) == ids &&
+      (bags.splits.dtype == DType::kInt32 ? NeverFall(bags.splits.As<int32_t>(), bags.count)
+                                          : NeverFall(bags.splits.As<int64_t>(), bags.count))) {
+    return {};
+  }
   for (int64_t bag = 0, previous = 0; bag <= bags.count; ++bag) {
     const int64_t split = bags.splits.GetInteger(bag);
     const bool falls_short = bag == bags.count && split < ids && !skip_bad_ids;

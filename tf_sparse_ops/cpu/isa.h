@@ -28,8 +28,12 @@ struct PerIsa<kBody> {
   TSO_TARGET_AVX512 static Result Avx512(Args... args) { return kBody(args...); }
 
   static auto Pick() {
+#if defined(__x86_64__) && defined(__OPTIMIZE__)
     const Isa isa = ActiveIsa();
     return isa == Isa::kAvx512 ? Avx512 : (isa == Isa::kAvx2 ? Avx2 : Baseline);
+#else  // Nothing would be vectorized for a set, and its copy would only take time to compile.
+    return Baseline;
+#endif
   }
 };
 

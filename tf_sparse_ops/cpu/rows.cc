@@ -1,13 +1,14 @@
 // The traversal for the commonest job: short, contiguous rows at ids, in float arithmetic.
 //
 // Such a job waits for memory. One loop prefetches a later row while it sums, converts and updates
-// the present one, so that the arithmetic hides in that wait. It gives the general traversal's
-// bits.
+// the present one, so that the arithmetic hides in that wait. The fewer instructions a row takes,
+// the more rows the processor has under way. So the loop is compiled for each rule, and calls out
+// for what is rare. It gives the general traversal's bits.
 #include <algorithm>
 
 #include "tf_sparse_ops/cpu/gradient.h"
 #include "tf_sparse_ops/cpu/isa.h"
-#include "tf_sparse_ops/cpu/rule_loops.h"
+#include "tf_sparse_ops/cpu/sweep.h"
 #include "tf_sparse_ops/cpu/traversal.h"
 
 namespace tso::cpu {
@@ -15,183 +16,237 @@ namespace {
 
 constexpr int64_t kWidest = 256;  // As the general traversal's block, so that sums agree.
 constexpr int64_t kNarrowest = 8;
+constexpr int64_t kUsualWidth = 64;
 
-// `count` is an integer, or a type that stands for a constant.
-template <typename Count>
-TSO_HOST_DEVICE void Widen(const Buffer& buffer, const Staging<float>& staging, int64_t at,
-                           float* __restrict to, Count count) {
-  if (buffer.dtype == DType::kHalf) return staging.load(buffer.data, at, 1, to, count);
-  if (buffer.dtype == DType::kFloat) {
-    for (int64_t i = 0; i < count; ++i) to[i] = buffer.As<float>()[at + i];
-  } else {
-    for (int64_t i = 0; i < count; ++i) to[i] = buffer.As<Bfloat16>()[at + i];
-  }
+// The loop is compiled for any job, and again for the usual ones. Those have the usual width, a
+// gradient of the variable's dtype without weights, and slots that are indexed as the variable is.
+enum class Kind { kAny, kUsualFloat, kUsualBfloat16 };
+
+Kind KindOf(const UpdateJob& job) {
+  const RuleInfo& rule = InfoOf(job.rule);
+  const bool is_usual =
+      job.region.inner.count == kUsualWidth && job.slots_like_parent && !job.bags.weights.data &&
+      job.var.dtype != DType::kHalf && (!rule.has_gradient || job.grad.dtype == job.var.dtype) &&
+      (rule.row_state != RowState::kSquares || job.row_slot.dtype == DType::kFloat);
+  if (!is_usual) return Kind::kAny;
+  return job.var.dtype == DType::kFloat ? Kind::kUsualFloat : Kind::kUsualBfloat16;
 }
 
+// Rounds a row that will be stored in 16 bits at offset `at`.
+template <DType kDType>
+TSO_HOST_DEVICE void RoundRow(float* row, uint32_t width, uint32_t key, uint32_t at) {
+  for (uint32_t i = 0; i < width; ++i) row[i] = RoundAtRandom(kDType, row[i], key, at + i);
+}
+
+template <typename To, typename From>
+TSO_HOST_DEVICE void Convert(const From* __restrict from, To* __restrict to, int64_t count) {
+  TSO_INDEPENDENT_ITERATIONS
+  for (int64_t i = 0; i < count; ++i) to[i] = To(from[i]);
+}
+
+// All that is the same for every rule.
 class RowTraversal final : public Traversal {
  public:
-  RowTraversal(const UpdateJob& job, const Entries& entries)
-      : job_(job),
-        entries_(entries),
-        info_(InfoOf(job.rule)),
-        loop_(job.rule, job.arguments),
-        gradient_(job, entries),
-        staging_(Staging<float>::For(job.var.dtype)),
-        rounds_(job.rounding.AppliesTo(job.var.dtype)),
-        rounding_key_(rounds_ ? job.rounding.Key() : 0),
-        update_(job.region.inner.count == 64 ? PerIsa<UpdateRows<64>>::Pick()
-                                             : PerIsa<UpdateRows<0>>::Pick()) {}
+  RowTraversal(const UpdateJob& job, const Entries& entries);
 
   Status Prepare(const Threads& threads) override {
-    return info_.has_gradient ? gradient_.SumTiles(threads) : Status{};
+    return InfoOf(job_.rule).has_gradient ? gradient_.SumTiles(threads) : Status{};
   }
   int64_t Items() const override { return entries_.count; }
-  int64_t ItemsPerPiece() const override {
-    return 32768 / Max<int64_t>(job_.region.inner.count, 32);
-  }
-  void Update(int64_t begin, int64_t end) const override { update_(this, begin, end); }
+  int64_t ItemsPerPiece() const override { return 32768 / Max<int64_t>(width_, 32); }
+  void Update(int64_t begin, int64_t end) const override { update_(*this, begin, end); }
 
  private:
-  // Compiled for the most usual width, and for any with `kWidth` of 0.
-  template <int64_t kWidth>
-  static TSO_HOST_DEVICE void UpdateRows(const RowTraversal* self, int64_t begin, int64_t end) {
-    if constexpr (kWidth > 0) {
-      self->Loop(begin, end, std::integral_constant<int64_t, kWidth>());
-    } else {
-      self->Loop(begin, end, self->job_.region.inner.count);
-    }
+  template <typename Bound, Kind kKind>
+  class Loop;
+
+  // The gradient of the key whose first entry is j, in any dtype and with any repeats.
+  __attribute__((noinline)) void Sum(int64_t j, float* sum) const {
+    gradient_.Sum(0, j, 0, width_, sum);
   }
 
-  template <typename Count>
-  TSO_HOST_DEVICE void Loop(int64_t begin, int64_t end, Count width) const {
-    const UpdateJob& job = job_;
-    const Entries entries = entries_;
-    const int64_t keys = job.region.keyed.count, first = job.region.offset;
-    const int64_t pitch = job.region.keyed.stride[0], var_size = SizeOf(job.var.dtype);
-    const int slots = info_.slots;
-    const int64_t ahead = slots > 0 ? 8 : 12;
-    const auto slot_at = [&](int64_t parent, int64_t position) __attribute__((always_inline)) {
-      return job.slots_like_parent ? parent : job.SlotOffset(0, position);
-    };
-    alignas(64) float var[kWidest], sum[kWidest];
-    for (int64_t j = begin - ahead; j < end; ++j) {
-      if (const int64_t later = j + ahead; later < end && entries.Key(later) < keys) {
-        const int64_t key = entries.Key(later), position = entries.Position(later);
-        const int64_t parent = first + key * pitch;
-        PrefetchBytes(job.var.data, parent * var_size, width * var_size);
-        for (int s = 0; s < slots; ++s) {
-          PrefetchBytes(job.slots[s].data, slot_at(parent, position) * 4, width * 4);
-        }
-        if (info_.by_rows) Prefetch(job.row_slot, job.RowSlotOffset(key, position), 1);
-        if (info_.has_gradient) Prefetch(job.grad, entries.GradientRow(later) * width, width);
-      }
-      if (j < begin) continue;
-      const int64_t key = entries.Key(j), position = entries.Position(j);
-      if (key >= keys && job.preview.data) {
-        std::fill_n(job.preview.As<char>() + position * width * var_size, width * var_size, 0);
-      }
-      if (key >= keys || !entries.IsFirst(j)) continue;
-
-      const int64_t parent = first + key * pitch;
-      const float* grad = info_.has_gradient ? Gradient(entries, j, sum, width) : nullptr;
-      Run<float> run{{var}, grad, width, 0};
-      if (info_.by_rows) run.context = BeginRow(job.RowSlotOffset(key, position), grad, width);
-      for (int s = 0; s < slots; ++s) {
-        run.arrays[1 + s] = job.slots[s].As<float>() + slot_at(parent, position);
-      }
-      if (job.preview.data) {
-        Preview(run, parent, position, width);
-      } else if (var_size == 4) {
-        run.arrays[0] = job.var.As<float>() + parent;
-        loop_.UpdateOne(run);
-      } else {
-        Widen(job.var, staging_, parent, var, width);
-        loop_.UpdateOne(run);
-        Narrow(var, parent, width);
-      }
-    }
-  }
-
-  // The summed gradient of the key at entry j: in place if it can be, and otherwise in `sum`.
-  template <typename Count>
-  TSO_HOST_DEVICE const float* Gradient(const Entries& entries, int64_t j, float* __restrict sum,
-                                        Count width) const {
-    const Buffer& grad = job_.grad;
-    const float* const weights = job_.bags.weights.As<float>();
-    const bool alone = !info_.sums_repeats || entries.IsLast(j);
-    if (alone && !weights) {
-      const int64_t at = entries.GradientRow(j) * width;
-      if (grad.dtype == DType::kFloat) return grad.As<float>() + at;
-      Widen(grad, gradient_.staging(), at, sum, width);
-      return sum;
-    }
-    // A run that is shorter than a tile has no tile in it.
-    const int64_t key = entries.Key(j), limit = j + kTileFanIn - 1;
-    if (grad.dtype != DType::kFloat || weights ||
-        (limit < entries.count && entries.Key(limit) == key)) {
-      gradient_.Sum(0, j, 0, width, sum);
-      return sum;
-    }
-    Widen(grad, gradient_.staging(), entries.GradientRow(j) * width, sum, width);
-    while (++j < entries.count && entries.Key(j) == key) {
-      const float* const term = grad.As<float>() + entries.GradientRow(j) * width;
-      for (int64_t i = 0; i < width; ++i) sum[i] += term[i];
-    }
-    return sum;
-  }
-
-  template <typename Count>
-  TSO_HOST_DEVICE double BeginRow(int64_t at, const float* grad, Count width) const {
-    const float squares = info_.row_state == RowState::kSquares ? SumSquares(grad, width) : 0;
-    double state = job_.row_slot.Get(at);
-    const double context = loop_.BeginRow(state, squares / static_cast<float>(width));
-    if (!job_.preview.data) job_.row_slot.Set(at, state);
-    return context;
-  }
-
-  template <typename Count>
-  TSO_HOST_DEVICE void Narrow(float* __restrict values, int64_t at, Count width) const {
-    if (job_.var.dtype == DType::kHalf) {
-      for (int64_t i = 0; rounds_ && i < width; ++i) {
-        values[i] = RoundAtRandom(DType::kHalf, values[i], rounding_key_, at + i);
-      }
-      return staging_.store(job_.var.data, at, 1, values, width);
-    }
-    Bfloat16* const to = job_.var.As<Bfloat16>() + at;
-    if (!rounds_) {
-      for (int64_t i = 0; i < width; ++i) to[i] = Bfloat16(values[i]);
-      return;
-    }
-    const uint32_t key = rounding_key_, low = at;
-    for (uint32_t i = 0; i < width; ++i) {
-      to[i] = Bfloat16(RoundAtRandom(DType::kBfloat16, values[i], key, low + i));
-    }
-  }
-
-  // Runs the rule on copies of the row and of its slots.
-  template <typename Count>
-  TSO_HOST_DEVICE void Preview(Run<float> run, int64_t parent, int64_t position,
-                               Count width) const {
-    alignas(64) float copies[kMaxSlots][kWidest];
-    Widen(job_.var, staging_, parent, run.arrays[0], width);
-    for (int s = 0; s < info_.slots; ++s) {
-      std::copy_n(run.arrays[1 + s], int64_t{width}, copies[s]);
-      run.arrays[1 + s] = copies[s];
-    }
-    loop_.UpdateOne(run);
-    staging_.store(job_.preview.data, position * width, 1, run.arrays[0], width);
+  __attribute__((noinline)) void PreviewZeros(int64_t position) const {
+    const int64_t bytes = width_ * SizeOf(job_.var.dtype);
+    std::fill_n(job_.preview.As<char>() + position * bytes, bytes, 0);
   }
 
   const UpdateJob& job_;
   const Entries entries_;
-  const RuleInfo& info_;
-  const RuleLoop<float> loop_;
+  const int64_t width_;
   SummedGradient<float> gradient_;
   const Staging<float> staging_;
-  const bool rounds_;
-  const uint32_t rounding_key_;
-  void (*const update_)(const RowTraversal*, int64_t, int64_t);
+  void (*update_)(const RowTraversal&, int64_t, int64_t);
+  void (*round_)(float*, uint32_t, uint32_t, uint32_t) = nullptr;
+  uint32_t rounding_key_ = 0;
 };
+
+// The members are copies, which the compiler can keep in registers while the loop writes to
+// memory. For a usual job, many are constants.
+template <typename Bound, Kind kKind>
+class RowTraversal::Loop {
+ public:
+  static TSO_HOST_DEVICE void Update(const RowTraversal& rows, int64_t begin, int64_t end) {
+    Loop(rows, rows.job_).Walk(begin, end);
+  }
+
+ private:
+  static constexpr bool kUsual = kKind != Kind::kAny;
+  static constexpr DType kDType = kKind == Kind::kUsualFloat ? DType::kFloat : DType::kBfloat16;
+  static constexpr DType kStateDType = Bound::kNeedsSquares ? DType::kFloat : DType::kDouble;
+  static constexpr int64_t kAhead = Bound::kSlots > 0 ? 8 : 24;  // Rows to prefetch.
+  using Block = float[kWidest];
+
+  TSO_HOST_DEVICE Loop(const RowTraversal& rows, const UpdateJob& job)
+      : rows_(rows),
+        bound_(job.arguments),
+        entries_(rows.entries_),
+        width_(kUsual ? kUsualWidth : rows.width_),
+        first_(job.region.offset),
+        pitch_(job.region.keyed.stride[0]),
+        first_row_(job.region.first_row),
+        row_step_(job.region.row_step),
+        var_{job.var.data, kUsual ? kDType : job.var.dtype},
+        grad_{job.grad.data, kUsual ? kDType : job.grad.dtype},
+        row_slot_{job.row_slot.data, kUsual ? kStateDType : job.row_slot.dtype},
+        preview_(Bound::kByRows ? job.preview.As<float>() : nullptr),
+        like_parent_(kUsual || job.slots_like_parent),
+        has_weights_(!kUsual && job.bags.weights.data) {
+    for (int s = 0; s < Bound::kSlots; ++s) slots_[s] = job.slots[s].As<float>();
+    if (!entries_.words || entries_.first_key != 0) __builtin_unreachable();  // See ForRows.
+  }
+
+  TSO_HOST_DEVICE void Walk(int64_t begin, int64_t end) const {
+    // Prefetching a gradient would otherwise wait for its bag, one id at a time.
+    for (int64_t j = begin; entries_.bag_of && j < end; ++j) {
+      __builtin_prefetch(entries_.bag_of + entries_.Position(j));
+    }
+    alignas(64) Block sum, copies[1 + Bound::kSlots];
+    const int64_t keys = rows_.job_.region.keyed.count;
+    int64_t done = entries_.may_repeat && begin > 0 ? entries_.Key(begin - 1) : -1;
+    for (int64_t j = begin - kAhead; j < end; ++j) {
+      if (j + kAhead < end) PrefetchRow(j + kAhead);
+      if (j < begin) continue;
+      const int64_t key = entries_.Key(j);
+      if (key >= keys && preview_) rows_.PreviewZeros(entries_.Position(j));
+      if (key >= keys || key == done) continue;
+      if (entries_.may_repeat) done = key;
+      UpdateRow(key, entries_.Position(j), Bound::kHasGradient ? Gradient(j, sum) : nullptr,
+                copies);
+    }
+  }
+
+  TSO_HOST_DEVICE int64_t SlotAt(int64_t key, int64_t position) const {
+    return like_parent_ ? first_ + key * pitch_ : rows_.job_.SlotRow(position) * width_;
+  }
+
+  TSO_HOST_DEVICE int64_t StateAt(int64_t key, int64_t position) const {
+    return like_parent_ ? first_row_ + key * row_step_ : rows_.job_.SlotRow(position);
+  }
+
+  TSO_HOST_DEVICE void PrefetchRow(int64_t j) const {
+    const int64_t key = entries_.Key(j), position = entries_.Position(j);
+    Prefetch(var_, first_ + key * pitch_, width_);
+    for (int s = 0; s < Bound::kSlots; ++s) {
+      Prefetch({slots_[s], DType::kFloat}, SlotAt(key, position), width_);
+    }
+    if (Bound::kByRows) PrefetchElement(row_slot_, StateAt(key, position));
+    if (Bound::kHasGradient) Prefetch(grad_, entries_.GradientRow(j) * width_, width_);
+  }
+
+  // The summed gradient of the key whose first entry is j: in place if it can be, or else in `sum`.
+  TSO_HOST_DEVICE const float* Gradient(int64_t j, float* sum) const {
+    const auto term = [&](int64_t entry) __attribute__((always_inline)) {
+      return grad_.As<float>() + entries_.GradientRow(entry) * width_;
+    };
+    const bool is_plain = grad_.dtype == DType::kFloat && !has_weights_;
+    if (!has_weights_ && (!kSumsRepeats<typename Bound::Rule> || entries_.IsLast(j))) {
+      if (is_plain) return term(j);
+      Widen(grad_, rows_.gradient_.staging(), entries_.GradientRow(j) * width_, sum);
+      return sum;
+    }
+    // A run that is shorter than a tile has no tile in it.
+    const int64_t key = entries_.Key(j), limit = j + kTileFanIn - 1;
+    if (!is_plain || (limit < entries_.count && entries_.Key(limit) == key)) {
+      rows_.Sum(j, sum);
+      return sum;
+    }
+    for (const float* so_far = term(j); ++j < entries_.count && entries_.Key(j) == key;) {
+      const float* const next = term(j);
+      TSO_INDEPENDENT_ITERATIONS
+      for (int64_t i = 0; i < width_; ++i) sum[i] = so_far[i] + next[i];
+      so_far = sum;
+    }
+    return sum;
+  }
+
+  TSO_HOST_DEVICE void UpdateRow(int64_t key, int64_t position, const float* grad,
+                                 Block* copies) const {
+    const int64_t parent = first_ + key * pitch_;
+    const bool is_narrow = var_.dtype != DType::kFloat;
+    Run<float> run{{is_narrow ? copies[0] : var_.As<float>() + parent}, grad, width_, 0};
+    if (is_narrow) Widen(var_, rows_.staging_, parent, copies[0]);
+    for (int s = 0; s < Bound::kSlots; ++s) run.arrays[1 + s] = slots_[s] + SlotAt(key, position);
+    if constexpr (Bound::kByRows) {
+      const float squares = Bound::kNeedsSquares ? SumSquares(grad, width_) : 0;
+      double state = row_slot_.Get(StateAt(key, position));
+      run.context = bound_.rule.BeginRow(state, squares / static_cast<float>(width_));
+      if (!preview_) row_slot_.Set(StateAt(key, position), state);
+    }
+    if (preview_) {  // The rule runs on copies.
+      if (!is_narrow) MoveTo(run.arrays[0], preview_ + position * width_);
+      for (int a = 1; a <= Bound::kSlots; ++a) MoveTo(run.arrays[a], copies[a]);
+    }
+    RunPasses(bound_, run);
+    if (is_narrow) Narrow(copies[0], parent, position);
+  }
+
+  TSO_HOST_DEVICE void MoveTo(float*& row, float* to) const {
+    Convert(row, to, width_);
+    row = to;
+  }
+
+  TSO_HOST_DEVICE void Widen(const Buffer& from, const Staging<float>& staging, int64_t at,
+                             float* row) const {
+    if (kUsual) return Convert(from.As<Bfloat16>() + at, row, width_);
+    staging.load(from.data, at, 1, row, width_);
+  }
+
+  TSO_HOST_DEVICE void Narrow(float* row, int64_t parent, int64_t position) const {
+    if (rows_.round_) rows_.round_(row, width_, rows_.rounding_key_, parent);
+    void* const to = preview_ ? preview_ : var_.data;
+    const int64_t at = preview_ ? position * width_ : parent;
+    if (kUsual) return Convert(row, static_cast<Bfloat16*>(to) + at, width_);
+    rows_.staging_.store(to, at, 1, row, width_);
+  }
+
+  const RowTraversal& rows_;
+  const Bound bound_;
+  const Entries entries_;
+  const int64_t width_, first_, pitch_, first_row_, row_step_;
+  const Buffer var_, grad_, row_slot_;
+  float* const preview_;
+  const bool like_parent_, has_weights_;
+  float* slots_[kMaxSlots];
+};
+
+RowTraversal::RowTraversal(const UpdateJob& job, const Entries& entries)
+    : job_(job),
+      entries_(entries),
+      width_(job.region.inner.count),
+      gradient_(job, entries),
+      staging_(Staging<float>::For(job.var.dtype)) {
+  update_ = VisitRule<float>(job.rule, [&](auto tag) {
+    using Bound = typename decltype(tag)::Type;
+    const Kind kind = KindOf(job);
+    if (kind == Kind::kAny) return PerIsa<Loop<Bound, Kind::kAny>::Update>::Pick();
+    return kind == Kind::kUsualFloat ? PerIsa<Loop<Bound, Kind::kUsualFloat>::Update>::Pick()
+                                     : PerIsa<Loop<Bound, Kind::kUsualBfloat16>::Update>::Pick();
+  });
+  if (job.preview.data || !job.rounding.AppliesTo(job.var.dtype)) return;
+  rounding_key_ = job.rounding.Key();
+  round_ = job.var.dtype == DType::kHalf ? PerIsa<RoundRow<DType::kHalf>>::Pick()
+                                         : PerIsa<RoundRow<DType::kBfloat16>>::Pick();
+}
 
 }  // namespace
 
@@ -201,6 +256,7 @@ std::unique_ptr<Traversal> Traversal::ForRows(const UpdateJob& job, const Entrie
   bool fits = region.gathered && region.outer.count == 1 && region.keyed.rank <= 1 &&
               region.inner.rank == 1 && region.inner.RunStride() == 1 && width >= kNarrowest &&
               width <= kWidest && job.var.dtype != DType::kDouble;
+  fits &= entries.words && entries.first_key == 0;
   for (int s = 0; s < InfoOf(job.rule).slots; ++s) fits &= job.slots[s].dtype == DType::kFloat;
   return fits ? std::make_unique<RowTraversal>(job, entries) : nullptr;
 }

@@ -3,49 +3,11 @@
 #include <algorithm>
 #include <new>
 
-#include "tf_sparse_ops/core/bound_rule.h"
 #include "tf_sparse_ops/cpu/isa.h"
 #include "tf_sparse_ops/cpu/walk.h"
 
-#ifdef __clang__
-#define TSO_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define TSO_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
-#endif
-
 namespace tso::cpu {
 namespace {
-
-// Values go through locals so that a rule's conditions become selects, which vectorize.
-template <typename Bound, typename Element, typename Real>
-TSO_HOST_DEVICE void Sweep(const Bound& bound, const Element& element, Real* const* arrays,
-                           const Real* grad, int64_t count) {
-  Real* const vars = arrays[0];
-  Real* stored[kMaxSlots] = {};
-  for (int s = 0; s < Bound::kSlots; ++s) stored[s] = arrays[1 + s];
-  TSO_INDEPENDENT_ITERATIONS
-  for (int64_t i = 0; i < count; ++i) {
-    Real var = vars[i], slots[kMaxSlots] = {};
-    for (int s = 0; s < Bound::kSlots; ++s) slots[s] = stored[s][i];
-    bound.Apply(element, var, slots, Bound::kHasGradient ? grad[i] : 0);
-    vars[i] = var;
-    for (int s = 0; s < Bound::kSlots; ++s) stored[s][i] = slots[s];
-  }
-}
-
-template <typename Bound, typename Real>
-TSO_HOST_DEVICE void RunPasses(const Bound& bound, const Run<Real>& run) {
-  for (int64_t pass = 0, passes = bound.Passes(run.context); pass < passes; ++pass) {
-    const auto element = bound.At(run.context, pass);
-    if constexpr (kHasCommonCase<std::decay_t<decltype(element)>>) {
-      if (element.IsCommonCase()) {
-        Sweep(bound, element, run.arrays, run.grad, run.count);
-        continue;
-      }
-    }
-    Sweep(bound, element, run.arrays, run.grad, run.count);
-  }
-}
 
 template <typename Bound, typename Real>
 TSO_HOST_DEVICE void PrefetchRun(const Run<Real>& run) {
@@ -71,12 +33,6 @@ TSO_HOST_DEVICE void UpdateRuns(const void* storage, const Run<Real>* runs, int 
   }
 }
 
-template <typename Bound, typename Real = typename Bound::Real>
-TSO_HOST_DEVICE void UpdateRun(const void* storage, const Run<Real>& run) {
-  const Bound bound = *static_cast<const Bound*>(storage);
-  RunPasses(bound, run);
-}
-
 }  // namespace
 
 template <typename Real>
@@ -86,7 +42,6 @@ RuleLoop<Real>::RuleLoop(RuleId rule, const Arguments& arguments) {
     static_assert(sizeof(Bound) <= sizeof(bound_) && std::is_trivially_destructible_v<Bound>);
     new (bound_) Bound(arguments);
     update_ = PerIsa<UpdateRuns<Bound>>::Pick();
-    if constexpr (std::is_same_v<Real, float>) update_one_ = PerIsa<UpdateRun<Bound>>::Pick();
     if constexpr (Bound::kByRows) {
       begin_row_ = [](const void* bound, double& state, Real mean_square) {
         return static_cast<const Bound*>(bound)->rule.BeginRow(state, mean_square);

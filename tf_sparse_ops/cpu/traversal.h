@@ -1,4 +1,4 @@
-// How a job is walked on a CPU. A traversal is compiled once, and serves every rule.
+// How a job is walked on a CPU.
 #pragma once
 
 #include <memory>

@@ -10,6 +10,7 @@ namespace tso::cpu {
 namespace {
 
 constexpr int64_t kIdsWorthAThread = 4096;
+constexpr int64_t kTurns = 16;  // For each thread: enough for all to end at about the same time.
 
 struct Prepared {
   Status status;
@@ -53,8 +54,11 @@ class Wave {
 
   // Runs and forgets the jobs.
   void Run(const Threads& threads) {
-    // Small jobs make small pieces, so a thread takes several at a time.
-    const int64_t grain = std::max<int64_t>(1, Pieces() / std::max(1.0, full_pieces_) / 2);
+    // A thread takes several pieces at a time if they are small, as those of small jobs are. It
+    // does so too if they are many: then it stays with one job, whose gradient is in its cache.
+    const int64_t per_full_piece = Pieces() / std::max(1.0, full_pieces_);
+    const int64_t grain =
+        std::max<int64_t>({1, per_full_piece / 2, Pieces() / (kTurns * threads.count)});
     threads.For(Pieces(), grain, [&](int64_t begin, int64_t end) {
       for (int64_t piece = begin; piece < end; ++piece) RunPiece(piece);
     });

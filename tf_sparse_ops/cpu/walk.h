@@ -65,6 +65,11 @@ TSO_HOST_DEVICE void Prefetch(const Buffer& buffer, int64_t offset, int64_t coun
   PrefetchBytes(buffer.data, offset * size, count * size);
 }
 
+TSO_HOST_DEVICE void PrefetchElement(const Buffer& buffer, int64_t offset) {
+  const uintptr_t array = reinterpret_cast<uintptr_t>(buffer.data);
+  __builtin_prefetch(reinterpret_cast<const void*>(array + offset * SizeOf(buffer.dtype)));
+}
+
 // How many elements from the start of a row are worth prefetching.
 inline int64_t PrefetchCount(const Axes& inner) {
   return inner.RunStride() == 1 ? inner.RunLength() : 1;
