@@ -14,6 +14,7 @@ from tf_sparse_ops import _backends
 from tf_sparse_ops._backends import backend_for, key_maps
 from tf_sparse_ops._backends.key_maps import KeyMap, Layout, Policy, Roster
 from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._private import library, tf_names, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
 from tf_sparse_ops._private.keras_names import label
@@ -56,7 +57,7 @@ class Keys:
         table.keys = self
         self.mode_was_unsaid = False
         pending.watch(table.weight)
-        self._work = pending.Work(lambda _: None, on_reads=False, before_assign=self._before_assign)
+        self._work = pending.Work(before_assign=self._before_assign)
         self._work.attach(words)
 
     def _before_assign(self, words: tf.Tensor) -> None:
@@ -102,7 +103,7 @@ class Keys:
 
         def renew(start: tf.Tensor | int, size: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
             with tf.device(self._map.view.handle.device):
-                fresh, rows = admission.fresh_at(start + tf.range(size, dtype=tf.int64))
+                fresh, rows = admission.fresh_at(start + count_up(size))
             ids = Ids(rows, skips_bad_ids=True)
             self.table.make_current(ids)  # Or the steps that the old owner missed would follow.
             for replica in replicas.each(weight):

@@ -31,7 +31,7 @@ class Work:
         before_assign: Is shown the value that is about to replace that of a whole Keras variable.
     """
 
-    finish: Callable[[Region | None], None]
+    finish: Callable[[Region | None], None] = lambda _: None
     on_reads: bool = True
     owner: object = None
     before_assign: Callable[[tf.Tensor], None] = lambda _: None

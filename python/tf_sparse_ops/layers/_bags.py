@@ -106,7 +106,7 @@ def _uneven(ids: tf.RaggedTensor | tf.SparseTensor, weights: Batch | None) -> Fl
             tf.sparse.reorder(ids),
             None if weights is None else tf.sparse.reorder(weights),
         )
-        rows = tf.range(ids.dense_shape[0] + 1)
+        rows = count_up(ids.dense_shape[0] + 1)
         splits = tf.searchsorted(ids.indices[:, 0], rows, out_type=tf.int64)
         layouts = [x.indices for x in (ids, weights) if x is not None]
     else:

@@ -14,6 +14,7 @@ from tf_sparse_ops._backends import backend_for, id_ops
 from tf_sparse_ops._backends.dtypes import widen
 from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
 from tf_sparse_ops._private import keras_names, patches, trackables
 from tf_sparse_ops._variables import replicas
@@ -112,7 +113,7 @@ class Accumulator:
         backend = backend_for(total)
 
         def part(start: tf.Tensor | int, size: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
-            places = start + tf.range(size, dtype=tf.int64)
+            places = start + count_up(size)
             ids = backend.read(replicas.view(self._ids).at(_some(places)))
             ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
             listed = replicas.view(self._listed).at(_some(ids))
