@@ -1,6 +1,7 @@
 """Measures the work of a traced function, by running a copy of it and watching every op."""
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 
 v1 = tf.compat.v1
@@ -12,6 +13,26 @@ FREE = {"ReadVariableOp", "Identity", "IdentityN", "Switch", "Merge", "Enter", "
 def largest_output(function, *args):
     """The most elements that any op computes in a call of a `tf.function`."""
     return largest_in(function.get_concrete_function(*args).graph, args, skip=FREE)
+
+
+def largest_after_optimization(function, *args):
+    """The most elements that any op gives, a read too, in the graph that TensorFlow really runs."""
+    concrete = function.get_concrete_function(*args)
+    context.enable_graph_collection()
+    try:
+        concrete(*args)
+        graphs = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_graph_collection()
+    kept = {
+        node.name
+        for one in graphs
+        for part in one.partition_graphs
+        for node in part.node
+        if node.op != "NoOp"
+    }
+    ops = [op for op in concrete.graph.get_operations() if op.name in kept]
+    return max(output.shape.num_elements() or 0 for op in ops for output in op.outputs)
 
 
 def largest_in(graph, args, skip=()):

@@ -110,28 +110,63 @@ def test_second_derivatives_and_forward_mode():
         assert_close(ours, theirs, 2e-3)
 
 
-def test_the_raw_op_has_a_registered_gradient():
-    table, flat = tf.constant(TABLE), WEIGHTS.values
+@pytest.mark.parametrize("op", ["TensorSumBags", "ResourceSumBags"])
+def test_the_raw_ops_have_registered_gradients(op):
+    table, flat = tf.Variable(TABLE), WEIGHTS.values
+
+    def ours(**changes):
+        first = {"table": table.handle, "T": tf.float32} if "Resource" in op else {"table": table}
+        inputs = {"indices": RAGGED.values, "splits": RAGGED.row_splits, "weights": flat}
+        return getattr(tso.raw_ops, op)(**first | inputs | changes)
 
     def gradients(look_up):
         with tf.GradientTape() as tape:
             tape.watch([table, flat])
             loss = tf.reduce_sum(tf.sin(look_up()))
-        return list(map(support.dense, tape.gradient(loss, [table, flat])))
+        return [loss, *map(support.dense, tape.gradient(loss, [table, flat]))]
 
-    inputs = {
-        "table": table,
-        "indices": RAGGED.values,
-        "splits": RAGGED.row_splits,
-        "weights": flat,
-    }
-    actual = gradients(lambda: tso.raw_ops.TensorSumBags(**inputs))
     expected = gradients(lambda: by_formula(table, RAGGED, RAGGED.with_values(flat), "sum"))
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_close(ours, theirs, 1e-4)
-    for splits in ([0, 3], [1, 10], [0, 7, 4, 10], [0, 11], [0], [[0, 10]]):
-        with tf.device("/CPU:0"), pytest.raises(tf.errors.InvalidArgumentError, match="splits"):
-            tso.raw_ops.TensorSumBags(**inputs | {"splits": splits})
+    for actual, theirs in zip(gradients(ours), expected, strict=True):
+        assert_close(actual, theirs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        *(
+            ({"splits": splits}, "splits")
+            for splits in (
+                *([0, 3], [1, 10], [0, 7, 4, 10], [0, -1, 10], [0, 11], [0], [[0, 10]]),
+                np.array([0, 2**63 - 1, -(2**63), 10]),
+            )
+        ),
+        ({"T": tf.float64}, "table has dtype float, but double is needed"),
+        ({"table": tf.Variable([1.0]).handle}, "a matrix and a vector are needed"),
+    ],
+)
+def test_the_raw_op_names_bad_input(cpu, changes, message):
+    table = tf.Variable(TABLE)
+    inputs = {"table": table.handle, "T": tf.float32, "indices": RAGGED.values, "weights": []}
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        tso.raw_ops.ResourceSumBags(**inputs | {"splits": RAGGED.row_splits} | changes)
+
+
+@pytest.mark.parametrize("tape_is", ["inside", "outside"])
+def test_the_gradient_of_the_weights_is_for_the_table_that_was_read(run, tape_is):
+    layer, ids = EmbeddingBag(*TABLE.shape, "sum", weights=TABLE), tf.constant([[1, 7]])
+
+    def look_up(weights):
+        return layer(ids, weights)
+
+    def gradient(weights):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            sums = (look_up if tape_is == "inside" else run(look_up))(weights)
+        layer.embeddings.assign(0 * TABLE)
+        return tape.gradient(sums, weights)
+
+    actual = (run(gradient) if tape_is == "inside" else gradient)(tf.ones([1, 2]))
+    assert_close(actual, TABLE[None, [1, 7]].sum(-1), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -224,6 +259,48 @@ def test_no_tensor_has_a_row_per_id(pooled, largest):
         return for_weights
 
     assert costs.largest_output(step, tf.ones([8, 20], tf.int64), tf.ones([8, 20])) == largest
+
+
+@pytest.mark.parametrize("weighted", [None, "fixed", "trained"])
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "function"])
+def test_a_step_does_not_copy_the_table(cpu, wrap, weighted):
+    layer, optimizer = EmbeddingBag(5000, 64, "sum"), O.SGD()
+    layer.build()
+    ids, weights = tf.ones([512, 40], tf.int64), tf.ones([512, 40]) if weighted else None
+
+    @wrap
+    def step():
+        watched = [weights] * (weighted == "trained")
+        with tf.GradientTape(persistent=not watched) as tape:
+            tape.watch(watched)
+            sums = layer(ids, weights) + layer(ids + 1, weights)
+        # The gradient needs no sum, so nothing but the table orders the lookups and the update.
+        gradient, *others = tape.gradient(sums, [layer.embeddings, *watched])
+        optimizer.apply([gradient], layer.weights)
+        return sums, others
+
+    def address():
+        return np.from_dlpack(tf.convert_to_tensor(layer.embeddings)).ctypes.data
+
+    step()
+    first = address()
+    for _ in range(10):
+        step()
+        assert address() == first
+
+
+@pytest.mark.parametrize("weights", [None, tf.ones([2, 3])], ids=["plain", "weighted"])
+def test_a_lookup_never_reads_the_whole_table(cpu, weights):
+    """After a stock optimizer's scatter, such a read would copy it."""
+    layer = EmbeddingBag(5000, 64, "sum")
+
+    @tf.function
+    def gradient(ids):
+        with tf.GradientTape() as tape:
+            sums = layer(ids, weights)
+        return sums, tape.gradient(sums, layer.embeddings)
+
+    assert costs.largest_after_optimization(gradient, tf.ones([2, 3], tf.int64)) == 2 * 3 * 64
 
 
 def test_an_eager_gradient_stays_in_bags_unless_it_is_changed():

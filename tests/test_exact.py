@@ -9,6 +9,7 @@ import tensorflow as tf
 from support import assert_close, assert_same_bits, random
 
 import tf_sparse_ops as tso
+from tf_sparse_ops._tables.history_basis import basis
 from tf_sparse_ops._tables.table import table_of
 
 
@@ -225,6 +226,35 @@ def test_a_function_traced_before_the_optimizer_reads_current_rows(run):
     assert_close(read(), 1)
     train(stepper(layer, tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")), [([0], [[0.0]])] * 3)
     assert_close(read(), 0.857375, 1e-6)
+
+
+def test_a_lazy_step_on_bags_traced_before_the_optimizer_starts_from_current_rows(run):
+    layer, lazy = (
+        tso.layers.EmbeddingBag(200, 1, weights=np.ones((200, 1))),
+        tso.optimizers.SGD(0.5),
+    )
+
+    @run
+    def step(ids):
+        with tf.GradientTape() as tape:
+            sums = layer(ids)
+        lazy.apply(tape.gradient(sums, layer.weights), layer.weights)
+        return sums
+
+    step(tf.constant([[1]]))
+    exact = tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")
+    train(stepper(layer, exact), [([[0]], [[0.0]])] * 3)
+    assert_close(step(tf.constant([[199]])), [[0.95**3]], 1e-6)
+    assert_close(layer.get_weights()[0][198:], [[0.95**3], [0.95**3 - 0.5]], 1e-6)
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999)], ids=str)
+def test_the_few_terms_stand_for_the_long_gaps_of_a_large_table(betas):
+    fitted, roots = basis(*betas, 4000), np.logspace(-12, 3, 101)
+    steps = np.arange(1, 4001)[:, None]
+    expected = np.cumsum(betas[0] ** steps / (roots * betas[1] ** (steps / 2) + 1e-7), 0)
+    actual = np.cumsum(fitted.weights @ (1 / (roots * fitted.ratios[:, None] + 1e-7)), 0)
+    assert_close(actual / expected, np.ones((4000, 101)), 1e-7)
 
 
 def test_assigning_the_table_discards_no_state_and_replays_none():

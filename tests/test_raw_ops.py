@@ -19,6 +19,7 @@ TESTED_ELSEWHERE = {
     "CheckSliceIndices",
     *("KeyMapAdmit", "KeyMapFind", "KeyMapPlace", "KeyMapTakeRenewed"),
     "ResourceSliceUpdateMany",
+    "ResourceSumBags",
     "TensorDotBags",
     "TensorSumBags",
 }

@@ -1,20 +1,28 @@
 // The kernels that read a table by bags.
 #include "tf_sparse_ops/core/bag_spec.h"
 #include "tf_sparse_ops/kernels/slice_kernel.h"
+#include "tf_sparse_ops/kernels/variables.h"
 
 namespace tso {
 namespace {
 
-// Both ops take `table`, `indices` and `splits`, and then one more input.
+// Each op takes `table`, `indices` and `splits`, and then one more input.
 template <bool kDots>
 class BagKernel : public DeviceKernel {
  public:
   using DeviceKernel::DeviceKernel;
 
   absl::Status Run(OpKernelContext* context, Device& device) override {
+    LockedVariables variables("table", /*exclusive=*/false);
+    if (input_type(0) == tensorflow::DT_RESOURCE) {
+      TF_RETURN_IF_ERROR(variables.Lock(context, 1));
+      TF_RETURN_IF_ERROR(CheckDType("table", variables[0].dtype(), output_type(0)));
+    }
     Array arrays[4];
-    for (int i = 0; i < 4; ++i)
-      TF_RETURN_IF_ERROR(ToArray("An input", context->input(i), &arrays[i]));
+    for (int i = 0; i < 4; ++i) {
+      const Tensor& input = i < variables.size() ? variables[i] : context->input(i);
+      TF_RETURN_IF_ERROR(ToArray("An input", input, &arrays[i]));
+    }
     const auto& [table, indices, splits, last] = arrays;
     BagJob job;
     Shape pooled;
@@ -36,6 +44,7 @@ class BagKernel : public DeviceKernel {
 
 [[maybe_unused]] const bool kRegistered = [] {
   RegisterKernels("TensorSumBags", "T", "", Create<BagKernel<false>>);
+  RegisterKernels("ResourceSumBags", "T", "table", Create<BagKernel<false>>);
   RegisterKernels("TensorDotBags", "T", "", Create<BagKernel<true>>);
   return true;
 }();

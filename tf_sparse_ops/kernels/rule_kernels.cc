@@ -1,4 +1,5 @@
 // The kernels that run rules. They lock the variables, and leave all checks to core/update_spec.h.
+#include <algorithm>
 #include <memory>
 #include <mutex>
 
@@ -132,13 +133,20 @@ class UpdateMany : public DeviceKernel {
   absl::Status Run(OpKernelContext* context, Device& device) override {
     std::shared_ptr<const Parsed> call;
     TF_RETURN_IF_ERROR(Parse(context->input(num_inputs() - 1), &call));
-    LockedVariables locked(/*names=*/"", /*exclusive=*/true);
-    TF_RETURN_IF_ERROR(locked.Lock(context, variables_));
-    Arrays variables, inputs;
-    TF_RETURN_IF_ERROR(AppendVariables(locked, /*writes=*/true, device, &variables));
+    Arrays variables(variables_), inputs;
     for (int i = variables_; i < num_inputs() - 1; ++i) {
       TF_RETURN_IF_ERROR(ToArray("An input", context->input(i), &inputs.emplace_back()));
     }
+    // An idle catch-up must not wait for a lock, nor copy a table that is being read.
+    const auto is_idle = [&](const UpdateLine& line) {
+      return IsIdle(line.spec(), line.Among(variables, inputs));
+    };
+    if (std::all_of(call->lines.begin(), call->lines.end(), is_idle)) return absl::OkStatus();
+
+    LockedVariables locked(/*names=*/"", /*exclusive=*/true);
+    TF_RETURN_IF_ERROR(locked.Lock(context, variables_));
+    variables.clear();
+    TF_RETURN_IF_ERROR(AppendVariables(locked, /*writes=*/true, device, &variables));
     std::vector<UpdateJob> jobs;
     TF_RETURN_IF_ERROR(ToAbsl(BindCall(call->lines, variables, inputs, &jobs)));
     return device.Run(jobs);

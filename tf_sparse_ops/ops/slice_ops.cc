@@ -225,9 +225,9 @@ void RegisterCatchUp() {
                .SetShapeFn([](auto* c) { return OutputRegion(c, VariableShape(c, 0), 8); }));
 }
 
-OpDefBuilder BagOp(const char* name, absl::string_view summary) {
+OpDefBuilder BagOp(const char* name, const char* table, absl::string_view summary) {
   return OpDefBuilder(name)
-      .Input("table: T")
+      .Input(table)
       .Input("indices: Tindices")
       .Input("splits: Tsplits")
       .Attr(TypeAttr("T", FloatTypes()))
@@ -244,21 +244,29 @@ Treal: float64 beside a float64 table, and otherwise float32.
 )doc"));
 }
 
+absl::Status OutputRowPerBag(InferenceContext* c, ShapeHandle table) {
+  ShapeHandle splits;
+  tensorflow::shape_inference::DimensionHandle bags;
+  TF_RETURN_IF_ERROR(c->WithRank(table, 2, &table));
+  TF_RETURN_IF_ERROR(c->WithRank(c->input(2), 1, &splits));
+  TF_RETURN_IF_ERROR(c->Subtract(c->Dim(splits, 0), 1, &bags));
+  c->set_output(0, c->Matrix(bags, c->Dim(table, 1)));
+  return absl::OkStatus();
+}
+
 void RegisterBags() {
-  Register(
-      BagOp("TensorSumBags", "Sums the rows of each bag, times `weights` unless that is empty.")
-          .Input("weights: Treal")
-          .Output("output: T")
-          .SetShapeFn([](InferenceContext* c) {
-            ShapeHandle table, splits;
-            tensorflow::shape_inference::DimensionHandle bags;
-            TF_RETURN_IF_ERROR(c->WithRank(c->input(0), 2, &table));
-            TF_RETURN_IF_ERROR(c->WithRank(c->input(2), 1, &splits));
-            TF_RETURN_IF_ERROR(c->Subtract(c->Dim(splits, 0), 1, &bags));
-            c->set_output(0, c->Matrix(bags, c->Dim(table, 1)));
-            return absl::OkStatus();
-          }));
-  Register(BagOp("TensorDotBags", "For each id, the dot product of its row and its bag's `grad`.")
+  Register(BagOp("TensorSumBags", "table: T",
+                 "Sums the rows of each bag, times `weights` unless that is empty.")
+               .Input("weights: Treal")
+               .Output("output: T")
+               .SetShapeFn([](auto* c) { return OutputRowPerBag(c, c->input(0)); }));
+  Register(BagOp("ResourceSumBags", "table: resource",
+                 "`TensorSumBags` on a variable, which it neither copies nor holds on to.")
+               .Input("weights: Treal")
+               .Output("output: T")
+               .SetShapeFn([](auto* c) { return OutputRowPerBag(c, VariableShape(c, 0)); }));
+  Register(BagOp("TensorDotBags", "table: T",
+                 "For each id, the dot product of its row and its bag's `grad`.")
                .Input("grad: T")
                .Output("output: Treal")
                .SetShapeFn([](InferenceContext* c) {

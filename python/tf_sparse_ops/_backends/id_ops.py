@@ -129,6 +129,8 @@ def sum_repeats(values: tf.Tensor, ids: tf.Tensor, axis: int, *, to_all: bool) -
 
 def rows_of(region: Region) -> tf.Tensor:
     """The positions on the parent's first axis that `region` touches. They may repeat."""
+    if region.index_axes == (0,) and (ids := region.ids()).shape.rank == 1:
+        return ids
     if 0 in region.index_axes:
         return tf.reshape(region.ids(), [-1, len(region.index_axes)])[:, 0]
     return as_vector(region.ranges[0])

@@ -62,6 +62,13 @@ class Backend(abc.ABC):
         """The weighted sum of each bag's rows. `table` was read from `source`, or is like it."""
 
     @abc.abstractmethod
+    def read_bags(self, view: View, ids: Ids, bags: Bags) -> tf.Tensor | None:
+        """`sum_bags` on the variable itself, by an op with a gradient.
+
+        None if there is no need for that, since a tensor of the variable never costs a copy.
+        """
+
+    @abc.abstractmethod
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
     ) -> tf.Tensor:
@@ -99,6 +106,12 @@ class Backend(abc.ABC):
 
         `written` names those that were read earlier in the step, unless the action uses the reads.
         """
+
+    @abc.abstractmethod
+    def run_unless_idle(
+        self, is_due: Callable[[], tf.Tensor], catch_up: Callable[[], None]
+    ) -> None:
+        """Runs a catch-up. Unless `is_due()`, its history is empty, and it must do nothing."""
 
     @abc.abstractmethod
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:

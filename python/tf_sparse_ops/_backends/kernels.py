@@ -86,6 +86,12 @@ class Kernels(Backend):
                 table, ids.values, bags.splits, weights, _policy(ids)
             )
 
+    def read_bags(self, view: View, ids: Ids, bags: Bags) -> tf.Tensor:
+        weights = bags.weights_or_empty(view.dtype)
+        return library.load().resource_sum_bags(
+            view.handle, ids.values, bags.splits, weights, view.dtype, _policy(ids)
+        )
+
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
     ) -> tf.Tensor:
@@ -134,6 +140,11 @@ class Kernels(Backend):
         self, condition: tf.Tensor, action: Callable[[], object], written: Sequence[View] = ()
     ) -> None:
         tf.cond(condition, action, lambda: None)
+
+    def run_unless_idle(
+        self, is_due: Callable[[], tf.Tensor], catch_up: Callable[[], None]
+    ) -> None:
+        catch_up()  # The kernel returns at once, and a branch that is not taken costs more.
 
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
         return visit(0, count, tf.zeros((), tf.float64))

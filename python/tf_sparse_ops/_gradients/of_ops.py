@@ -79,9 +79,11 @@ def _scatter_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradient
 
 def _pooling_of(op: tf.Operation) -> Pooling:
     table, ids, splits, _ = op.inputs
-    if not table.shape.is_fully_defined():
+    shape = tf_names.handle_shape(table) if table.dtype == tf.resource else table.shape
+    if not shape.is_fully_defined():
         raise ValueError(f"The gradient of {op.type} needs the shape of its table to be known.")
-    source = View(table, table.dtype, Region.whole(tuple(table.shape)))  # Only for its device.
+    # Of a tensor, only the device counts.
+    source = View(table, op.get_attr("T"), Region.whole(tuple(shape)))
     skips = op.get_attr("bad_indices_policy") == b"IGNORE"
     return Pooling(source, Ids(ids, skips_bad_ids=skips), splits)
 
@@ -91,6 +93,9 @@ def _sum_bags_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradien
     grad = tf.convert_to_tensor(grad)
     if weights.shape == [0]:
         return [pooling.table_gradient(grad, None), None, None, None]
+    if table.dtype == tf.resource:  # A layer's lookup has kept the values of that moment.
+        table = getattr(op.outputs[0], "_tso_table", None) if op.outputs else None
+        table = pooling.source.read_parent() if table is None else table
     return [pooling.table_gradient(grad, weights), None, None, pooling.dot(table, grad)]
 
 
@@ -107,11 +112,13 @@ def _register() -> None:
     tf.RegisterGradient("TensorSliceRead")(_tensor_read_gradient)
     tf.RegisterGradient("TensorSliceScatter")(_scatter_gradient)
     tf.RegisterGradient("TensorSumBags")(_sum_bags_gradient)
+    tf.RegisterGradient("ResourceSumBags")(_sum_bags_gradient)
     tf.RegisterGradient("TensorDotBags")(_dot_bags_gradient)
     for name in dir(library.load()):
         if name.startswith(("ResourceSlice", "CheckSlice", "KeyMap")) and name not in reads:
             tf.no_gradient(name)
-    tf_names.register_read_only_resource_op("KeyMapFind")
+    for name in ("KeyMapFind", "ResourceSumBags"):
+        tf_names.register_read_only_resource_op(name)
 
 
 _register()

@@ -19,7 +19,7 @@ from tf_sparse_ops._gradients.forms import Bagged
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import TapeGradient
 
-Gradients = Callable[[tf.Tensor], list[TapeGradient]]
+Gradients = Callable[[tf.Tensor], list[TapeGradient | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,19 +30,56 @@ class Pooling:
     ids: Ids
     splits: tf.Tensor
 
-    def sum(self, table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
-        """A row for each bag."""
+    def read(self, weights: tf.Tensor | None = None) -> tf.Tensor:
+        """`sum` on the variable, as it is now.
+
+        A tensor of the table shares the variable's memory. A write that finds it alive must copy
+        the table, and after a stock scatter so must the read. So the op takes the variable itself,
+        unless a tape will ask for the gradient of the weights.
+        """
+        if weights is not None and tf_names.should_record_backprop([weights]):
+            return self.sum(self.source.read_parent(), weights, orders_update=True)
+        handle, bags = self.source.handle, Bags(self.splits, weights)
+        with tf_names.stop_recording():
+            sums = backend_for(self.source).read_bags(self.source, self.ids, bags)
+        if sums is None:
+            return self.sum(self.source.read_parent(), weights)
+        if tf.inside_function():
+            handle = sums.graph.capture(handle)  # An accumulator knows it by its capture.
+        if weights is not None and tf.is_symbolic_tensor(sums):
+            # For the op's own gradient, which a tape around the function takes. Else it is dropped.
+            sums._tso_table = self.source.read_parent()
+
+        def again(table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
+            return self.read(weights) if table is handle else self.sum(table, weights)
+
+        def backward(grad: tf.Tensor) -> list[TapeGradient | None]:
+            return [self.table_gradient(grad, weights), *[None] * (weights is not None)]
+
+        _record(sums, again, backward, _factors(handle, weights))
+        return sums
+
+    def sum(
+        self, table: tf.Tensor, weights: tf.Tensor | None = None, *, orders_update: bool = False
+    ) -> tf.Tensor:
+        """A row for each bag.
+
+        With `orders_update`, the table's gradient comes after every use of `table`.
+        """
         backend = backend_for(self.source)
 
         def compute(table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
             return backend.sum_bags(table, self.ids, Bags(self.splits, weights), self.source)
 
-        def backward(grad: tf.Tensor) -> list[TapeGradient]:
+        def backward(grad: tf.Tensor) -> list[TapeGradient | None]:
             for_weights = [] if weights is None else [self.dot(table, grad)]
+            if orders_update:
+                with tf.control_dependencies([sums, *for_weights]):
+                    grad = tf.identity(grad)
             return [self.table_gradient(grad, weights), *for_weights]
 
-        factors = [table] if weights is None else [table, weights]
-        return _multilinear(compute, self.sum, backward, factors)
+        sums = _multilinear(compute, self.sum, backward, _factors(table, weights))
+        return sums
 
     def dot(self, table: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         """A number for each id."""
@@ -51,7 +88,7 @@ class Pooling:
         def compute(table: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
             return backend.dot_bags(table, self.ids, Bags(self.splits), values, self.source)
 
-        def backward(grad: tf.Tensor) -> list[TapeGradient]:
+        def backward(grad: tf.Tensor) -> list[TapeGradient | None]:
             return [self.table_gradient(values, grad), self.sum(table, grad)]
 
         return _multilinear(compute, self.dot, backward, [table, values])
@@ -73,6 +110,10 @@ class Pooling:
         return stand_ins.standing_for(form, listing, shape)
 
 
+def _factors(table: tf.Tensor, weights: tf.Tensor | None) -> list[tf.Tensor]:
+    return [table] if weights is None else [table, weights]
+
+
 def _multilinear(
     compute: Callable[..., tf.Tensor],
     again: Callable[..., tf.Tensor],
@@ -81,20 +122,34 @@ def _multilinear(
 ) -> tf.Tensor:
     """`compute(*factors)`, which is linear in each. `again` is the same, with derivatives."""
 
-    def gradients(grad: TapeGradient) -> list[TapeGradient]:
-        return backward(tf.convert_to_tensor(grad))
-
-    def tangent(*tangents: tf.Tensor) -> list[tf.Tensor]:
-        terms = (again(*factors[:i], t, *factors[i + 1 :]) for i, t in enumerate(tangents))
-        return [tf.add_n(list(terms))]
-
     def for_graphs(*tensors: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
-        return compute(*tensors), gradients
+        return compute(*tensors), lambda grad: backward(tf.convert_to_tensor(grad))
 
     with tf_names.stop_recording():  # Forward mode would follow neither our op nor that gradient.
         if tf.executing_eagerly():
             result = compute(*factors)
         else:
             result = tf_names.with_gradient(for_graphs, *factors)
-    tf_names.record_operation("Pooling", [result], list(factors), gradients, tangent)
+    _record(result, again, backward, factors)
     return result
+
+
+def _record(
+    result: tf.Tensor,
+    again: Callable[..., tf.Tensor],
+    backward: Gradients,
+    factors: Sequence[tf.Tensor],
+) -> None:
+    """Tells tapes and forward accumulators that `result` is `again(*factors)`."""
+
+    def tangent(*tangents: tf.Tensor | None) -> list[tf.Tensor]:
+        given = [(i, t) for i, t in enumerate(tangents) if t is not None]
+        return [tf.add_n([again(*factors[:i], t, *factors[i + 1 :]) for i, t in given])]
+
+    tf_names.record_operation(
+        "Pooling",
+        [result],
+        list(factors),
+        lambda grad: backward(tf.convert_to_tensor(grad)),
+        tangent,
+    )

@@ -17,7 +17,12 @@ from tensorflow.python.distribute.sharded_variable import ShardedVariable
 from tensorflow.python.distribute.values import DistributedVariable, MirroredVariable
 from tensorflow.python.eager.backprop_util import FlattenNestedIndexedSlices as flatten_rows
 from tensorflow.python.eager.context import eager_mode
-from tensorflow.python.eager.record import could_possibly_record, record_operation, stop_recording
+from tensorflow.python.eager.record import (
+    could_possibly_record,
+    record_operation,
+    should_record_backprop,
+    stop_recording,
+)
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.auto_control_deps_utils import register_read_only_resource_op
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
@@ -44,6 +49,7 @@ __all__ = [
     "pfor",
     "record_operation",
     "register_read_only_resource_op",
+    "should_record_backprop",
     "stop_recording",
     "variable_pb2",
 ]
@@ -183,8 +189,9 @@ def kept_by_graph(name: str, graph: tf.Graph | None = None) -> dict[Any, Any]:
 
 
 def keep_with_graph(value: object) -> None:
-    """Keeps `value` alive for as long as the function that is being traced."""
-    for graph in enclosing_graphs():
+    """Keeps `value` alive for as long as the function or graph that is being built."""
+    innermost = [] if tf.executing_eagerly() else [tf.compat.v1.get_default_graph()]
+    for graph in list(enclosing_graphs()) or innermost:
         kept_by_graph("alive", graph)[id(value)] = value
 
 
@@ -201,7 +208,6 @@ def with_gradient(
         return result
     name, registry = result.op.get_attr("_gradient_op_type").decode(), _gradient_registry._registry
     gradient = registry[name]["type"]
-    kept_by_graph("alive")[name] = gradient
     keep_with_graph(gradient)
     reference = weakref.ref(gradient, lambda _: registry.pop(name))
     registry[name]["type"] = lambda *args: reference()(*args)  # type: ignore[misc]

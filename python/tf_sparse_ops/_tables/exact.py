@@ -93,9 +93,10 @@ class ExactTable(Table):
         self, owner: Optimizer, m: keras.Variable, v: keras.Variable, settings: Settings
     ) -> None:
         """Makes the slots `m` and `v` of `owner` the moments that lookups read."""
-        rows = self.weight.shape[0]
-        # Each step shifts the history and sweeps rows / gaps rows. This keeps both small.
-        fitted = basis(*map(float, settings[:2]), max(32, int(4 * math.sqrt(rows))))
+        rows, width = self.weight.shape
+        # Each step shifts the history and sweeps rows / gaps rows. This makes the two cost alike.
+        gaps = max(64, math.isqrt(rows * max(width, 32)) // 16)
+        fitted = basis(*map(float, settings[:2]), gaps)
         self._weights = np.pad(fitted.weights, [(0, 0), (3, 0)])  # Lined up with the history.
         history = np.zeros([len(self._weights) + 1, self._weights.shape[1]])
         history[0, :3] = 1
@@ -173,27 +174,46 @@ class ExactTable(Table):
         if (self._settings is None and tf.executing_eagerly()) or (region and region.is_empty):
             return
 
+        ids = None if region is None else Ids(id_ops.rows_of(region), skips_bad_ids=True)
+
         def advance(replica: int) -> None:
             state = self._state(replica)
-            if region is not None:
-                self._advance(Ids(id_ops.rows_of(region), skips_bad_ids=True), state, replica)
+            if ids is not None:
+                self._advance(ids, state, replica)
                 return
             every_row = Ids(count_up(self.weight.shape[0]))
             with tf.control_dependencies([self._advance(every_row, state, replica)]):
                 replicas.local(self._all_current_at, replica).assign(state["step"])
 
         def check(replica: int) -> None:
-            if region is not None and id_ops.has_gpu():  # To ask first would wait for it.
-                advance(replica)
-                return
             behind = replicas.read(self._all_current_at, replica) < self._state(replica)["step"]
             table = replicas.view(self.weight, replica)
             backend_for(table).run_if(behind, functools.partial(advance, replica), [table])
 
         for replica in replicas.each(self.weight):
-            # While there are only stubs, XLA drops the branch, and a GPU is not waited for.
-            attached = tf.shape(replicas.read(self._clock, replica))[0] > 1
-            tf.cond(attached, functools.partial(check, replica), lambda: None)
+            if ids is not None and self._is_repeat(ids.values, replica):
+                continue
+            attached = functools.partial(self._is_attached, replica)
+            # To ask first would wait for a GPU, and without an optimizer there is nothing to save.
+            if ids is not None and (id_ops.has_gpu() or self._settings is None):
+                backend = backend_for(replicas.view(self.weight, replica))
+                backend.run_unless_idle(attached, functools.partial(advance, replica))
+            else:  # While there are only stubs, XLA drops the branch.
+                tf.cond(attached(), functools.partial(check, replica), lambda: None)
+
+    def _is_attached(self, replica: int) -> tf.Tensor:
+        return tf.shape(replicas.read(self._clock, replica))[0] > 1
+
+    def _is_repeat(self, ids: tf.Tensor, replica: int) -> bool:
+        """Whether the function being traced has caught up `ids` before, as a lookup does.
+
+        That holds only while there is no exact optimizer, whose step could come in between.
+        """
+        if self._settings is not None or not tf.inside_function():
+            return False
+        asked, key = tf_names.kept_by_graph("caught_up"), (self, replica, ids.ref())
+        is_repeat, asked[key] = key in asked, True
+        return is_repeat
 
     def make_current(self, ids: Ids) -> None:
         self.catch_up(

@@ -39,7 +39,7 @@ def sum_bags(weight: keras.Variable, ids: Ids, bags: Bags) -> tf.Tensor:
     tf_names.variable_accessed(replicas.local(weight))
     source = replicas.view(weight)
     with tf.device(source.handle.device):
-        sums = Pooling(source, ids, splits).sum(source.read_parent(), weights)
+        sums = Pooling(source, ids, splits).read(weights)
     return sums if by_bag is None else id_padding.trim_values(sums, by_bag)
 
 

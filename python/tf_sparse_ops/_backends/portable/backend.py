@@ -89,6 +89,9 @@ class Portable(Backend):
     def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
         return ordering.note_read(source, bags.sum_rows(self._rows(table, ids, source), ids.values))
 
+    def read_bags(self, view: View, ids: Ids, bags: Bags) -> None:
+        return None
+
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
     ) -> tf.Tensor:
@@ -134,6 +137,11 @@ class Portable(Backend):
 
         condition |= ordering.false_after(ordering.reads_so_far(written))
         tf.while_loop(lambda pending: pending, once, [condition])
+
+    def run_unless_idle(
+        self, is_due: Callable[[], tf.Tensor], catch_up: Callable[[], None]
+    ) -> None:
+        tf.cond(is_due(), catch_up, lambda: None)  # XLA knows the answer, and compiles one branch.
 
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
         # XLA needs a fixed size. It comes by closure, since a loop variable is no constant.
