@@ -20,22 +20,21 @@ constexpr int64_t kUsualWidth = 64;
 
 // The loop is compiled for any job, and again for the usual ones. Those have the usual width, a
 // gradient of the variable's dtype without weights, and slots that are indexed as the variable is.
-enum class Kind { kAny, kUsualFloat, kUsualBfloat16 };
+enum class Kind { kAny, kUsualFloat, kUsual16Bit };
 
 Kind KindOf(const UpdateJob& job) {
   const RuleInfo& rule = InfoOf(job.rule);
   const bool is_usual =
       job.region.inner.count == kUsualWidth && job.slots_like_parent && !job.bags.weights.data &&
-      job.var.dtype != DType::kHalf && (!rule.has_gradient || job.grad.dtype == job.var.dtype) &&
+      (!rule.has_gradient || job.grad.dtype == job.var.dtype) &&
       (rule.row_state != RowState::kSquares || job.row_slot.dtype == DType::kFloat);
   if (!is_usual) return Kind::kAny;
-  return job.var.dtype == DType::kFloat ? Kind::kUsualFloat : Kind::kUsualBfloat16;
+  return job.var.dtype == DType::kFloat ? Kind::kUsualFloat : Kind::kUsual16Bit;
 }
 
-// Rounds a row that will be stored in 16 bits at offset `at`.
-template <DType kDType>
-TSO_HOST_DEVICE void RoundRow(float* row, uint32_t width, uint32_t key, uint32_t at) {
-  for (uint32_t i = 0; i < width; ++i) row[i] = RoundAtRandom(kDType, row[i], key, at + i);
+// Rounds a row that will be stored as halves at offset `at`.
+TSO_HOST_DEVICE void RoundHalves(float* row, uint32_t width, uint32_t key, uint32_t at) {
+  for (uint32_t i = 0; i < width; ++i) row[i] = RoundAtRandom(DType::kHalf, row[i], key, at + i);
 }
 
 template <typename To, typename From>
@@ -75,9 +74,10 @@ class RowTraversal final : public Traversal {
   const int64_t width_;
   SummedGradient<float> gradient_;
   const Staging<float> staging_;
+  const bool rounds_;
+  const uint32_t rounding_key_;
+  void (*const round_halves_)(float*, uint32_t, uint32_t, uint32_t) = PerIsa<RoundHalves>::Pick();
   void (*update_)(const RowTraversal&, int64_t, int64_t);
-  void (*round_)(float*, uint32_t, uint32_t, uint32_t) = nullptr;
-  uint32_t rounding_key_ = 0;
 };
 
 // The members are copies, which the compiler can keep in registers while the loop writes to
@@ -91,6 +91,7 @@ class RowTraversal::Loop {
 
  private:
   static constexpr bool kUsual = kKind != Kind::kAny;
+  // Of 16-bit arrays, this tells only the size.
   static constexpr DType kDType = kKind == Kind::kUsualFloat ? DType::kFloat : DType::kBfloat16;
   static constexpr DType kStateDType = Bound::kNeedsSquares ? DType::kFloat : DType::kDouble;
   static constexpr int64_t kAhead = Bound::kSlots > 0 ? 8 : 24;  // Rows to prefetch.
@@ -110,7 +111,8 @@ class RowTraversal::Loop {
         row_slot_{job.row_slot.data, kUsual ? kStateDType : job.row_slot.dtype},
         preview_(Bound::kByRows ? job.preview.As<float>() : nullptr),
         like_parent_(kUsual || job.slots_like_parent),
-        has_weights_(!kUsual && job.bags.weights.data) {
+        has_weights_(!kUsual && job.bags.weights.data),
+        is_half_(job.var.dtype == DType::kHalf) {
     for (int s = 0; s < Bound::kSlots; ++s) slots_[s] = job.slots[s].As<float>();
     if (!entries_.words || entries_.first_key != 0) __builtin_unreachable();  // See ForRows.
   }
@@ -207,16 +209,24 @@ class RowTraversal::Loop {
 
   TSO_HOST_DEVICE void Widen(const Buffer& from, const Staging<float>& staging, int64_t at,
                              float* row) const {
-    if (kUsual) return Convert(from.As<Bfloat16>() + at, row, width_);
+    if (kUsual && !is_half_) return Convert(from.As<Bfloat16>() + at, row, width_);
     staging.load(from.data, at, 1, row, width_);
   }
 
   TSO_HOST_DEVICE void Narrow(float* row, int64_t parent, int64_t position) const {
-    if (rows_.round_) rows_.round_(row, width_, rows_.rounding_key_, parent);
-    void* const to = preview_ ? preview_ : var_.data;
+    void* const array = preview_ ? preview_ : var_.data;
     const int64_t at = preview_ ? position * width_ : parent;
-    if (kUsual) return Convert(row, static_cast<Bfloat16*>(to) + at, width_);
-    rows_.staging_.store(to, at, 1, row, width_);
+    const uint32_t key = rows_.rounding_key_, low = at;
+    if (is_half_) {
+      if (rows_.rounds_) rows_.round_halves_(row, width_, key, low);
+      return rows_.staging_.store(array, at, 1, row, width_);
+    }
+    Bfloat16* const to = static_cast<Bfloat16*>(array) + at;
+    if (!rows_.rounds_) return Convert(row, to, width_);
+    TSO_INDEPENDENT_ITERATIONS
+    for (uint32_t i = 0; i < static_cast<uint32_t>(width_); ++i) {
+      to[i] = Bfloat16(RoundAtRandom(DType::kBfloat16, row[i], key, low + i));
+    }
   }
 
   const RowTraversal& rows_;
@@ -225,7 +235,7 @@ class RowTraversal::Loop {
   const int64_t width_, first_, pitch_, first_row_, row_step_;
   const Buffer var_, grad_, row_slot_;
   float* const preview_;
-  const bool like_parent_, has_weights_;
+  const bool like_parent_, has_weights_, is_half_;
   float* slots_[kMaxSlots];
 };
 
@@ -234,18 +244,16 @@ RowTraversal::RowTraversal(const UpdateJob& job, const Entries& entries)
       entries_(entries),
       width_(job.region.inner.count),
       gradient_(job, entries),
-      staging_(Staging<float>::For(job.var.dtype)) {
+      staging_(Staging<float>::For(job.var.dtype)),
+      rounds_(job.rounding.AppliesTo(job.var.dtype) && !job.preview.data),
+      rounding_key_(rounds_ ? job.rounding.Key() : 0) {
   update_ = VisitRule<float>(job.rule, [&](auto tag) {
     using Bound = typename decltype(tag)::Type;
     const Kind kind = KindOf(job);
     if (kind == Kind::kAny) return PerIsa<Loop<Bound, Kind::kAny>::Update>::Pick();
     return kind == Kind::kUsualFloat ? PerIsa<Loop<Bound, Kind::kUsualFloat>::Update>::Pick()
-                                     : PerIsa<Loop<Bound, Kind::kUsualBfloat16>::Update>::Pick();
+                                     : PerIsa<Loop<Bound, Kind::kUsual16Bit>::Update>::Pick();
   });
-  if (job.preview.data || !job.rounding.AppliesTo(job.var.dtype)) return;
-  rounding_key_ = job.rounding.Key();
-  round_ = job.var.dtype == DType::kHalf ? PerIsa<RoundRow<DType::kHalf>>::Pick()
-                                         : PerIsa<RoundRow<DType::kBfloat16>>::Pick();
 }
 
 }  // namespace
