@@ -101,3 +101,20 @@ def test_eager_calls_that_differ_only_in_the_middle_of_a_long_line_stay_apart(de
         line = f"Add var=0 grad=0 {padding} begin={at} end={at + 1} strides=1 {padding}"
         update([variable], [tf.ones([1])], line)
     assert variable.numpy().tolist() == [1, 1]
+
+
+def test_a_clock_stands_for_the_four_inputs_of_a_catch_up(device):
+    def caught_up(clock):
+        state = [
+            tf.Variable(np.full(s, x))
+            for s, x in [((1, 2), 1.0), ((1, 2), 1.0), ((1, 2), 4.0), (1, 1.0)]
+        ]
+        update(state, [tf.constant(clock)], "AdamCatchUp var=0 m=1 v=2 row_step=3 clock=0")
+        return [variable.numpy().flat[0] for variable in state]
+
+    history, last = [[1, 1, 1, 0], [0.5, 0.25, 0.125, 14]], [2.0, 1, 0, 3]
+    assert caught_up(np.array([*history, last])) == [0.5 - 14 / (2 * 3 + 1), 0.25, 0.5, 2]
+    assert caught_up(np.array([last])) == [1, 1, 4, 1]
+    for bad in (np.ones(4), np.ones((0, 4)), np.ones((2, 3)), np.ones((2, 4), np.float32)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="clock has shape"):
+            caught_up(bad)

@@ -1,6 +1,7 @@
 #include "tf_sparse_ops/core/call.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 namespace tso {
@@ -33,6 +34,24 @@ Status ParseChoice(std::string_view name, std::string_view text, std::string_vie
   *choice = text == yes;
   if (text == yes || text == no) return {};
   return InvalidArgument(name, " = ", text, ", but it must be ", no, " or ", yes, ".");
+}
+
+// A clock is a history with one more line: step, epsilon, 0, and the ratios.
+constexpr std::string_view kClockParts = "history step epsilon ratios";
+
+bool IsClock(const Array& array) {
+  return array.buffer.dtype == DType::kDouble && array.shape.size() == 2 && array.shape[0] > 0 &&
+         array.shape[1] > rules::History::kFactors;
+}
+
+std::array<Array, 4> SplitClock(const Array& clock) {
+  constexpr int kFactors = rules::History::kFactors;
+  const int64_t gaps = clock.shape[0] - 1, width = clock.shape[1];
+  const auto last = [&](int64_t column) {
+    return Buffer{clock.buffer.As<double>() + gaps * width + column, DType::kDouble};
+  };
+  return {Array{clock.buffer, {gaps, width}}, Array{last(0), {}}, Array{last(1), {}},
+          Array{last(kFactors), {width - kFactors}}};
 }
 
 }  // namespace
@@ -89,11 +108,17 @@ Status UpdateLine::ParseField(std::string_view name, std::string_view value, int
 }
 
 FindArray UpdateLine::Among(const Arrays& variables, const Arrays& inputs) const {
-  return [&](std::string_view name) -> const Array* {
+  const auto named = [&](std::string_view name) -> const Array* {
     for (const Operand& operand : operands_) {
       if (operand.name == name) return &(operand.is_variable ? variables : inputs)[operand.place];
     }
     return nullptr;
+  };
+  const Array* clock = named("clock");
+  if (!clock || !IsClock(*clock)) return named;
+  return [named, parts = SplitClock(*clock)](std::string_view name) {
+    const int place = FindWord(kClockParts, name);
+    return place >= 0 ? &parts[place] : named(name);
   };
 }
 
@@ -110,6 +135,11 @@ Status BindCall(const std::vector<UpdateLine>& lines, const Arrays& variables, c
   jobs->reserve(lines.size());
   for (const UpdateLine& line : lines) {
     const FindArray find = line.Among(variables, inputs);
+    if (const Array* clock = find("clock"); clock && !IsClock(*clock)) {
+      return InvalidArgument("clock has shape ", clock->shape, " and dtype ",
+                             NameOf(clock->buffer.dtype),
+                             ", but [1+gaps,3+k] doubles with k > 0 are needed.");
+    }
     if (IsIdle(line.spec(), find)) continue;
     Shape shape;
     Status status = BindUpdate(line.spec(), find, &jobs->emplace_back(), &shape);

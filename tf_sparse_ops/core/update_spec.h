@@ -21,7 +21,7 @@ struct UpdateSpec {
 };
 
 constexpr std::string_view kOtherInputs =
-    "indices slot_indices splits weights weight_decay rounding_step history ratios";
+    "indices slot_indices splits weights weight_decay rounding_step history ratios clock";
 
 // Gives the array that the rule's signature calls `name`, or null. It is also asked for those of
 // `kOtherInputs`, all of which may be absent but for a catch-up's `history` and `ratios`.

@@ -48,7 +48,8 @@ class Call:
         kind, variable = update.rule.kind, update.variable
         views = zip(kind.variables, [variable, *update.slots], strict=True)
         fields: dict[str, object] = {name: self._variable(view) for name, view in views}
-        inputs = {**update.rule.arguments, "weight_decay": update.weight_decay}
+        arguments = update.rule.arguments if update.clock is None else {"clock": update.clock}
+        inputs = {**arguments, "weight_decay": update.weight_decay}
         if kind.gradient is not None:
             inputs[kind.gradient] = update.gradient
         if update.bags is not None:

@@ -69,6 +69,7 @@ class Update:
         weight_decay: A scalar, or None for no decay.
         bags: If the ids are in bags, `gradient` has one row for each bag.
         rounding: How a 16-bit variable is rounded. None means to nearest.
+        clock: The arguments of a catch-up as one array, which a kernel can take in their place.
     """
 
     rule: Rule
@@ -79,3 +80,4 @@ class Update:
     weight_decay: tf.Tensor | None = None
     bags: Bags | None = None
     rounding: Rounding | None = None
+    clock: tf.Tensor | None = None

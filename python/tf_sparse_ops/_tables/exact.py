@@ -177,13 +177,13 @@ class ExactTable(Table):
         ids = None if region is None else Ids(id_ops.rows_of(region), skips_bad_ids=True)
 
         def advance(replica: int) -> None:
-            state = self._state(replica)
+            clock = replicas.read(self._clock, replica)
             if ids is not None:
-                self._advance(ids, state, replica)
+                self._advance(ids, clock, replica)
                 return
             every_row = Ids(count_up(self.weight.shape[0]))
-            with tf.control_dependencies([self._advance(every_row, state, replica)]):
-                replicas.local(self._all_current_at, replica).assign(state["step"])
+            with tf.control_dependencies([self._advance(every_row, clock, replica)]):
+                replicas.local(self._all_current_at, replica).assign(_unpack(clock)["step"])
 
         def check(replica: int) -> None:
             behind = replicas.read(self._all_current_at, replica) < self._state(replica)["step"]
@@ -240,12 +240,11 @@ class ExactTable(Table):
         gaps, terms = len(self._weights), self._weights.shape[1] - 3
         rows, replica = self.weight.shape[0], tf_names.replica_id() or 0
         clock = tf.reshape(replicas.read(self._clock), [gaps + 2, 3 + terms])
-        state = _unpack(clock)
 
         # No row may fall further behind than the history reaches, so each step sweeps a few.
         count = -(-rows // gaps)
-        ids = (tf.cast(state["step"], tf.int64) * count + count_up(count)) % rows
-        swept = self._advance(Ids(ids), state, replica)
+        ids = (tf.cast(clock[-1, 0], tf.int64) * count + count_up(count)) % rows
+        swept = self._advance(Ids(ids), clock, replica)
 
         is_weight = np.array([1.0, 0, 0] + [1] * terms)
         factors = kept * is_weight + np.array([0, *self._settings[:2]] + [0] * terms)
@@ -260,8 +259,9 @@ class ExactTable(Table):
         slots.append(replicas.view(self._row_step, replica, shape[:1]))
         return Update(Rule("AdamCatchUp", state), table, slots, ids=ids)
 
-    def _advance(self, ids: Ids, state: State, replica: int) -> Op:
-        update = self._catch_up_of(ids, state, replica)
+    def _advance(self, ids: Ids, clock: tf.Tensor, replica: int) -> Op:
+        state = _unpack(clock)  # A graph drops this, if a kernel takes the clock whole.
+        update = dataclasses.replace(self._catch_up_of(ids, state, replica), clock=clock)
         if self._rounding_seed is not None:  # A step's own rounding has other random bits.
             rounding = Rounding(tf.cast(state["step"], tf.int64), self._rounding_seed ^ 1)
             update = dataclasses.replace(update, rounding=rounding)
