@@ -151,11 +151,20 @@ def test_the_raw_op_names_bad_input(cpu, changes, message):
         tso.raw_ops.ResourceSumBags(**inputs | {"splits": RAGGED.row_splits} | changes)
 
 
-@pytest.mark.parametrize("tape_is", ["inside", "outside"])
+@pytest.mark.parametrize(
+    ("tape_is", "run"),
+    [
+        *((where, run) for where in ("inside", "outside") for run in ("eager", "function", "xla")),
+        ("outside_a_map", "function"),
+    ],
+    indirect=["run"],
+)
 def test_the_gradient_of_the_weights_is_for_the_table_that_was_read(run, tape_is):
     layer, ids = EmbeddingBag(*TABLE.shape, "sum", weights=TABLE), tf.constant([[1, 7]])
 
     def look_up(weights):
+        if tape_is == "outside_a_map":
+            return tf.vectorized_map(lambda pair: layer(*pair), (ids[None], weights[None]))
         return layer(ids, weights)
 
     def gradient(weights):
@@ -289,18 +298,28 @@ def test_a_step_does_not_copy_the_table(cpu, wrap, weighted):
         assert address() == first
 
 
-@pytest.mark.parametrize("weights", [None, tf.ones([2, 3])], ids=["plain", "weighted"])
-def test_a_lookup_never_reads_the_whole_table(cpu, weights):
+def test_a_lookup_without_weights_never_reads_the_whole_table(cpu):
     """After a stock optimizer's scatter, such a read would copy it."""
     layer = EmbeddingBag(5000, 64, "sum")
 
     @tf.function
     def gradient(ids):
         with tf.GradientTape() as tape:
-            sums = layer(ids, weights)
+            sums = layer(ids)
         return sums, tape.gradient(sums, layer.embeddings)
 
     assert costs.largest_after_optimization(gradient, tf.ones([2, 3], tf.int64)) == 2 * 3 * 64
+
+
+def test_a_lookup_lifted_out_of_a_function():
+    layer = EmbeddingBag(*TABLE.shape, weights=TABLE)
+
+    @tf.function
+    def lifted():
+        with tf.init_scope():
+            return layer(tf.constant([[3]]))
+
+    assert_close(lifted(), TABLE[3:4])
 
 
 def test_an_eager_gradient_stays_in_bags_unless_it_is_changed():

@@ -248,6 +248,15 @@ def test_a_lazy_step_on_bags_traced_before_the_optimizer_starts_from_current_row
     assert_close(layer.get_weights()[0][198:], [[0.95**3], [0.95**3 - 0.5]], 1e-6)
 
 
+@pytest.mark.parametrize("layer", [tso.layers.Embedding, tso.layers.EmbeddingBag])
+def test_every_example_of_a_vectorized_map_reads_current_rows(run, layer):
+    layer = layer(2000, 1, weights=np.ones((2000, 1)))
+    exact = tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")
+    train(stepper(layer, exact), [([0], [[0.0]])] * 3)
+    rows = run(lambda ids: tf.vectorized_map(layer, ids))(tf.constant([[1500], [1600], [1700]]))
+    assert_close(rows, np.full((3, 1, 1), 0.95**3), 1e-6)
+
+
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999)], ids=str)
 def test_the_few_terms_stand_for_the_long_gaps_of_a_large_table(betas):
     fitted, roots = basis(*betas, 4000), np.logspace(-12, 3, 101)

@@ -52,6 +52,8 @@ def test_many_tables_and_two_updates_of_one(device):
         ("Add var=one grad=0", "not an integer"),
         ("Add var=1 grad=0 var_shape=3", "var_shape"),
         ("Adagrad var=1 accum=1 lr=0 grad=0", "var and accum are the same"),
+        ("Add var=1 grad=0 clock=0", "clock is only for a catch-up"),
+        ("AdamCatchUp var=1 step=0 clock=0", "in place of history step"),
         ("Sum var=1", 'no rule "Sum"'),
     ],
 )

@@ -89,6 +89,18 @@ def test_two_lookups_in_one_step(cpu, mode):
     assert table_sized_work(lambda ids: layer(ids) * layer(ids + 1), optimizer, layer.weights) == []
 
 
+def test_two_bag_lookups_that_were_traced_before_an_exact_optimizer(cpu):
+    layer, ids = tso.layers.EmbeddingBag(ROWS, 8), tf.constant([[1, 5]])
+    look_up = tf.function(lambda ids: layer(ids) + layer(ids + 1), jit_compile=True)
+    look_up(ids)
+    optimizer = tso.optimizers.Adam(sparse_mode="exact")
+    optimizer.build(layer.weights)
+    program = look_up.experimental_get_compiler_ir(ids)("optimized_hlo")
+    kinds = re.findall(rf"= f32\[{ROWS},8\]\S* ([\w-]+)\(", program)
+    assert "parameter" in kinds
+    assert "copy" not in kinds
+
+
 @pytest.mark.parametrize("key", [np.s_[5:9], 7, np.s_[5:90:3, 2:4], [7, 3], "moving"], ids=str)
 def test_slices(cpu, key):
     view = tso.SliceVariable(

@@ -66,6 +66,14 @@ Status UpdateLine::Parse(std::string_view text, int64_t variables, int64_t input
     const std::string_view field = Take(value, '=');
     TSO_RETURN_IF_ERROR(ParseField(field, value, variables, inputs));
   }
+  bool has_clock = false, has_part = false;
+  for (const Operand& operand : operands_) {
+    has_clock |= operand.name == "clock";
+    has_part |= FindWord(kClockParts, operand.name) >= 0;
+  }
+  if (has_clock && (has_part || !spec_.rule->uses_history)) {
+    return InvalidArgument("clock is only for a catch-up, in place of ", kClockParts, ".");
+  }
   return {};
 }
 

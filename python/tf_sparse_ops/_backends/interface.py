@@ -22,7 +22,13 @@ PartVisitor: TypeAlias = Callable[[tf.Tensor | int, tf.Tensor, tf.Tensor], tf.Te
 
 
 class Backend(abc.ABC):
-    """One way to turn reads, writes and updates into ops."""
+    """One way to turn reads, writes and updates into ops.
+
+    Attributes:
+        idles_cheaply: Whether a catch-up with an empty history costs less than a branch around it.
+    """
+
+    idles_cheaply = False
 
     @abc.abstractmethod
     def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
@@ -106,12 +112,6 @@ class Backend(abc.ABC):
 
         `written` names those that were read earlier in the step, unless the action uses the reads.
         """
-
-    @abc.abstractmethod
-    def run_unless_idle(
-        self, is_due: Callable[[], tf.Tensor], catch_up: Callable[[], None]
-    ) -> None:
-        """Runs a catch-up. Unless `is_due()`, its history is empty, and it must do nothing."""
 
     @abc.abstractmethod
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:

@@ -32,6 +32,8 @@ def _policy(ids: Ids) -> str:
 class Kernels(Backend):
     """Each method is one of the ops of docs/ops.md."""
 
+    idles_cheaply = True
+
     def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
         return library.load().tensor_slice_read(tensor, *region.inputs(), **region.attrs)
 
@@ -140,11 +142,6 @@ class Kernels(Backend):
         self, condition: tf.Tensor, action: Callable[[], object], written: Sequence[View] = ()
     ) -> None:
         tf.cond(condition, action, lambda: None)
-
-    def run_unless_idle(
-        self, is_due: Callable[[], tf.Tensor], catch_up: Callable[[], None]
-    ) -> None:
-        catch_up()  # The kernel returns at once, and a branch that is not taken costs more.
 
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
         return visit(0, count, tf.zeros((), tf.float64))

@@ -93,9 +93,7 @@ def _sum_bags_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradien
     grad = tf.convert_to_tensor(grad)
     if weights.shape == [0]:
         return [pooling.table_gradient(grad, None), None, None, None]
-    if table.dtype == tf.resource:  # A layer's lookup has kept the values of that moment.
-        table = getattr(op.outputs[0], "_tso_table", None) if op.outputs else None
-        table = pooling.source.read_parent() if table is None else table
+    table = pooling.source.read_parent() if table.dtype == tf.resource else table
     return [pooling.table_gradient(grad, weights), None, None, pooling.dot(table, grad)]
 
 

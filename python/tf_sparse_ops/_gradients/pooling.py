@@ -35,20 +35,19 @@ class Pooling:
 
         A tensor of the table shares the variable's memory. A write that finds it alive must copy
         the table, and after a stock scatter so must the read. So the op takes the variable itself,
-        unless a tape will ask for the gradient of the weights.
+        unless the weights may get a gradient, which needs the table as it was.
         """
-        if weights is not None and tf_names.should_record_backprop([weights]):
-            return self.sum(self.source.read_parent(), weights, orders_update=True)
-        handle, bags = self.source.handle, Bags(self.splits, weights)
-        with tf_names.stop_recording():
-            sums = backend_for(self.source).read_bags(self.source, self.ids, bags)
+        is_watched = weights is not None and tf_names.should_record_backprop([weights])
+        sums, bags = None, Bags(self.splits, weights)
+        # A tape may be put around a function after that has been traced.
+        if weights is None or (tf.executing_eagerly() and not is_watched):
+            with tf_names.stop_recording():
+                sums = backend_for(self.source).read_bags(self.source, self.ids, bags)
         if sums is None:
-            return self.sum(self.source.read_parent(), weights)
-        if tf.inside_function():
+            return self.sum(self.source.read_parent(), weights, is_watched=is_watched)
+        handle = self.source.handle
+        if tf.is_symbolic_tensor(sums) and sums.graph.building_function:
             handle = sums.graph.capture(handle)  # An accumulator knows it by its capture.
-        if weights is not None and tf.is_symbolic_tensor(sums):
-            # For the op's own gradient, which a tape around the function takes. Else it is dropped.
-            sums._tso_table = self.source.read_parent()
 
         def again(table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
             return self.read(weights) if table is handle else self.sum(table, weights)
@@ -60,12 +59,9 @@ class Pooling:
         return sums
 
     def sum(
-        self, table: tf.Tensor, weights: tf.Tensor | None = None, *, orders_update: bool = False
+        self, table: tf.Tensor, weights: tf.Tensor | None = None, *, is_watched: bool = False
     ) -> tf.Tensor:
-        """A row for each bag.
-
-        With `orders_update`, the table's gradient comes after every use of `table`.
-        """
+        """A row for each bag. `is_watched` tells that a tape is watching the weights."""
         backend = backend_for(self.source)
 
         def compute(table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
@@ -73,9 +69,9 @@ class Pooling:
 
         def backward(grad: tf.Tensor) -> list[TapeGradient | None]:
             for_weights = [] if weights is None else [self.dot(table, grad)]
-            if orders_update:
-                with tf.control_dependencies([sums, *for_weights]):
-                    grad = tf.identity(grad)
+            # The update then comes after the last use of `table`, and need not copy it.
+            with tf.control_dependencies([sums, *for_weights * is_watched]):
+                grad = tf.identity(grad)
             return [self.table_gradient(grad, weights), *for_weights]
 
         sums = _multilinear(compute, self.sum, backward, _factors(table, weights))

@@ -180,6 +180,12 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
         graph = getattr(graph, "outer_graph", None)
 
 
+def in_vectorized_map() -> bool:
+    """Whether `tf.vectorized_map` is tracing its function, under the name scope that it uses."""
+    scopes = (graph.get_name_scope().split("/") for graph in enclosing_graphs())
+    return any(name.startswith("loop_body") for names in scopes for name in names)
+
+
 def kept_by_graph(name: str, graph: tf.Graph | None = None) -> dict[Any, Any]:
     """A dict that lives as long as `graph`, or as the one that is being built."""
     graph = graph or tf.compat.v1.get_default_graph()

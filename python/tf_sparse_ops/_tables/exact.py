@@ -186,39 +186,26 @@ class ExactTable(Table):
                 replicas.local(self._all_current_at, replica).assign(_unpack(clock)["step"])
 
         def check(replica: int) -> None:
+            if ids is not None and id_ops.has_gpu():  # To ask first would wait for it.
+                advance(replica)
+                return
             behind = replicas.read(self._all_current_at, replica) < self._state(replica)["step"]
             table = replicas.view(self.weight, replica)
             backend_for(table).run_if(behind, functools.partial(advance, replica), [table])
 
+        is_likely_idle = ids is not None and self._settings is None
         for replica in replicas.each(self.weight):
-            if ids is not None and self._is_repeat(ids.values, replica):
+            if is_likely_idle and backend_for(replicas.view(self.weight, replica)).idles_cheaply:
+                advance(replica)
                 continue
-            attached = functools.partial(self._is_attached, replica)
-            # To ask first would wait for a GPU, and without an optimizer there is nothing to save.
-            if ids is not None and (id_ops.has_gpu() or self._settings is None):
-                backend = backend_for(replicas.view(self.weight, replica))
-                backend.run_unless_idle(attached, functools.partial(advance, replica))
-            else:  # While there are only stubs, XLA drops the branch.
-                tf.cond(attached(), functools.partial(check, replica), lambda: None)
-
-    def _is_attached(self, replica: int) -> tf.Tensor:
-        return tf.shape(replicas.read(self._clock, replica))[0] > 1
-
-    def _is_repeat(self, ids: tf.Tensor, replica: int) -> bool:
-        """Whether the function being traced has caught up `ids` before, as a lookup does.
-
-        That holds only while there is no exact optimizer, whose step could come in between.
-        """
-        if self._settings is not None or not tf.inside_function():
-            return False
-        asked, key = tf_names.kept_by_graph("caught_up"), (self, replica, ids.ref())
-        is_repeat, asked[key] = key in asked, True
-        return is_repeat
+            # While there are only stubs, XLA drops the branch, and a GPU is not waited for.
+            attached = tf.shape(replicas.read(self._clock, replica))[0] > 1
+            tf.cond(attached, functools.partial(check, replica), lambda: None)
 
     def make_current(self, ids: Ids) -> None:
-        self.catch_up(
-            replicas.view(self.weight).at(dataclasses.replace(ids, skips_bad_ids=True)).region
-        )
+        rows = replicas.view(self.weight).at(dataclasses.replace(ids, skips_bad_ids=True))
+        # A vectorized map would run the catch-up for its first example alone.
+        self.catch_up(None if tf_names.in_vectorized_map() else rows.region)
 
     def before_update(self, update: Update) -> Update:
         """Makes one pass over memory both catch the rows up and update them."""

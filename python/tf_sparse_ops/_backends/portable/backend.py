@@ -138,11 +138,6 @@ class Portable(Backend):
         condition |= ordering.false_after(ordering.reads_so_far(written))
         tf.while_loop(lambda pending: pending, once, [condition])
 
-    def run_unless_idle(
-        self, is_due: Callable[[], tf.Tensor], catch_up: Callable[[], None]
-    ) -> None:
-        tf.cond(is_due(), catch_up, lambda: None)  # XLA knows the answer, and compiles one branch.
-
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
         # XLA needs a fixed size. It comes by closure, since a loop variable is no constant.
         size = tf.maximum(usual, 1)
