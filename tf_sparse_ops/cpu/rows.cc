@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t kWidest = 256;  // As the general traversal's block, so that sums agree.
 constexpr int64_t kNarrowest = 8;
 constexpr int64_t kUsualWidth = 64;
+constexpr int64_t kPagesAhead = 16;
 
 // The loop is compiled for any job, and again for the usual ones. Those have the usual width, a
 // gradient of the variable's dtype without weights, and slots that are indexed as the variable is.
@@ -126,7 +127,9 @@ class RowTraversal::Loop {
     const int64_t keys = rows_.job_.region.keyed.count;
     int64_t done = entries_.may_repeat && begin > 0 ? entries_.Key(begin - 1) : -1;
     for (int64_t j = begin - kAhead; j < end; ++j) {
-      if (j + kAhead < end) PrefetchRow(j + kAhead);
+      const int64_t later = j + kAhead;
+      if ((later - begin) % kPagesAhead == 0) FindPages(later, Min(end, later + kPagesAhead));
+      if (later < end) PrefetchRow(later);
       if (j < begin) continue;
       const int64_t key = entries_.Key(j);
       if (key >= keys && preview_) rows_.PreviewZeros(entries_.Position(j));
@@ -145,13 +148,26 @@ class RowTraversal::Loop {
     return like_parent_ ? first_row_ + key * row_step_ : rows_.job_.SlotRow(position);
   }
 
+  // A prefetch holds the processor up until the address is translated, which for a large table
+  // takes longer than the row's arithmetic. In this tight loop, the translations of many rows
+  // overlap.
+  TSO_HOST_DEVICE void FindPages(int64_t begin, int64_t end) const {
+    for (int64_t j = begin; j < end; ++j) {
+      const int64_t key = entries_.Key(j), position = entries_.Position(j);
+      PrefetchElement(var_, first_ + key * pitch_);
+      for (int s = 0; s < Bound::kSlots; ++s) {
+        PrefetchElement({slots_[s], DType::kFloat}, SlotAt(key, position));
+      }
+      if (Bound::kByRows) PrefetchElement(row_slot_, StateAt(key, position));
+    }
+  }
+
   TSO_HOST_DEVICE void PrefetchRow(int64_t j) const {
     const int64_t key = entries_.Key(j), position = entries_.Position(j);
     Prefetch(var_, first_ + key * pitch_, width_);
     for (int s = 0; s < Bound::kSlots; ++s) {
       Prefetch({slots_[s], DType::kFloat}, SlotAt(key, position), width_);
     }
-    if (Bound::kByRows) PrefetchElement(row_slot_, StateAt(key, position));
     if (Bound::kHasGradient) Prefetch(grad_, entries_.GradientRow(j) * width_, width_);
   }
 
