@@ -45,6 +45,8 @@ class ColumnTraversal final : public Traversal {
     for (int64_t outer = begin; outer < end; ++outer) {
       const int64_t line = region.offset + region.outer.Offset(outer);
       const int64_t next = region.offset + region.outer.Offset(std::min(outer + 1, end - 1));
+      // Some processors gain little from the prefetches, but stream reads in the order of memory.
+      for (int64_t j = 0; j < ids; ++j) Touch((line + ascending_.get()[j]) * size);
       for (int64_t first = 0; first < ids; first += kBlock) {
         const int64_t count = std::min(kBlock, ids - first), dense = outer * ids + first;
         for (int64_t j = first; j < first + count; ++j) {
@@ -60,6 +62,11 @@ class ColumnTraversal final : public Traversal {
   }
 
  private:
+  // Brings a byte of the variable into the cache, with a read that the compiler must keep.
+  void Touch(int64_t byte) const {
+    [[maybe_unused]] const char value = static_cast<const volatile char*>(job_.var.data)[byte];
+  }
+
   const UpdateJob& job_;
   const Entries entries_;
   const RuleLoop<float> loop_;
