@@ -263,8 +263,8 @@ def sweep_cases(shrink: int = 1) -> dict[str, Case]:
     for dtype in (tf.bfloat16, tf.float16):
         # The stock ops round the step to 16 bits before they subtract it.
         local = _lazy_adam(uniform, dtype) | {
-            "ours_stochastic": lambda dtype=dtype: tf_side.sparse(
-                uniform, tso.optimizers.Adam(LEARNING_RATE, rounding="stochastic"), dtype
+            "ours_nearest": lambda dtype=dtype: tf_side.sparse(
+                uniform, tso.optimizers.Adam(LEARNING_RATE, rounding="nearest"), dtype
             ),
             "ours_float32": _lazy_adam(uniform)["ours"],
         }

@@ -124,3 +124,12 @@ def test_a_replacement_that_was_left_out_gets_a_warning():
     old.build([first, shared]), new.build([second, shared])
     with pytest.warns(UserWarning, match="a starts afresh"):
         new.carry_over(old)
+
+
+def test_reset_rows_of_a_moving_set_takes_positions_in_the_slice(run):
+    table, optimizer = tf.Variable(tf.zeros([4, 1])), tso.optimizers.SGD(1.0, momentum=0.5)
+    part = tso.SliceVariable(table, indices=tf.Variable([3, 0], trainable=False))
+    optimizer.apply([tf.ones([2, 1])], [part])
+    run(lambda: optimizer.reset_rows(part, [0]))()
+    optimizer.apply([tf.zeros([2, 1])], [part])
+    assert part.numpy().tolist() == [[-1], [-1.5]]

@@ -3,7 +3,9 @@
 import copy
 import gc
 import itertools
+import pathlib
 import pickle
+import re
 import threading
 import weakref
 
@@ -240,3 +242,87 @@ def test_a_traced_step_does_not_keep_its_table_for_ever(cpu, kind, xla):
     handle = train_once()
     gc.collect()
     assert handle() is None
+
+
+# Each way to get at stored values without the deferred work, and the files that may use it.
+SHORTCUTS = {
+    r"pending\.for_(read|writ)ing": {"access", "core", "protocols"},
+    # These make views of handles that an op was given, or of arrays of their own.
+    r"\bView(\.of)?\(": {
+        "access",
+        "core",
+        "exact",
+        "stock_ops",
+        "of_ops",
+        "recording",
+        "_carrying",
+    },
+    r"\._elements\(": {"access", "core", "methods", "protocols", "stock_ops"},
+    r"(read|write|at|Update)\(\s*access\.place_of|place_of\([^()]*\)\.(at|read|as_reals)": set(),
+    r"replicas\.(read|assign)\((one\.variable|self\._variable|weight|self\.weight|table)\b": set(),
+}
+
+
+@pytest.mark.parametrize("shortcut", SHORTCUTS)
+def test_no_code_goes_around_the_one_way_to_read_and_write(shortcut):
+    files = pathlib.Path(tso.__file__).parent.glob("*/*.py")
+    users = {
+        path.stem
+        for path in files
+        if path.parent.name != "_backends" and re.search(shortcut, path.read_text())
+    }
+    assert users == SHORTCUTS[shortcut]
+
+
+def step_on(layer, optimizer, ids):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(layer(tf.constant(ids)) ** 2)
+    optimizer.apply([tape.gradient(loss, layer.embeddings)], [layer.embeddings])
+
+
+def test_a_new_optimizer_averages_the_rows_that_exact_mode_still_owes():
+    def run(finish):
+        layer = embedding(np.ones((6, 1)), tso.layers.Embedding)
+        first = tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")
+        for ids in ([0], [1], [1], [1]):
+            step_on(layer, first, ids)
+        if finish:
+            first.finalize_variable_values()
+        second = tso.optimizers.SGD(0.01, use_ema=True, ema_overwrite_frequency=2)
+        for ids in ([2], [2], [2], [0]):
+            step_on(layer, second, ids)
+        return layer.get_weights()[0]
+
+    assert_close(run(False), run(True), 1e-6)
+
+
+@pytest.mark.parametrize("writer", ["exact", "stock", "compat"])
+def test_an_average_sees_the_old_values_of_rows_that_another_optimizer_changes(writer):
+    layer = embedding(np.ones((3, 1)), tso.layers.Embedding)
+    averaging = tso.optimizers.SGD(0.0, **AVERAGE)
+    for _ in range(3):
+        step_on(layer, averaging, [0])
+    if writer == "compat":
+        gradient = tf.IndexedSlices(tf.ones([1, 1], tf.float64), tf.constant([1]))
+        tso.compat.LazyAdamOptimizer(0.5).apply_gradients([(gradient, layer.embeddings.value)])
+    else:
+        step_on(layer, other := (OPTIMIZERS if writer == "exact" else STOCK)["exact"](), [1])
+        assert other.iterations.numpy() == 1
+    assert layer.get_weights()[0][1] < 1
+    assert_close(averaging.variables[2].numpy(), np.ones((3, 1)), 1e-6)
+
+
+@pytest.mark.parametrize(("rounding", "mean"), [("stochastic", 0.9999**400), ("nearest", 1)])
+def test_catch_ups_round_as_the_optimizer_does_whatever_was_traced_first(rounding, mean):
+    layer = tso.layers.EmbeddingBag(4, 2048, "sum", embeddings_initializer="ones", dtype="bfloat16")
+    layer.build()
+    look_up = tf.function(layer.call).get_concrete_function(tf.TensorSpec([1, 1], tf.int32))
+    optimizer = tso.optimizers.AdamW(1e-3, 0.1, sparse_mode="exact", rounding=rounding)
+    optimizer.build([layer.embeddings])
+    gradient = tf.IndexedSlices(tf.zeros([1, 2048]), tf.constant([0]))
+    step = tf.function(lambda: optimizer.apply([gradient], [layer.embeddings]))
+    for number in range(400):
+        if number % 10 == 0:
+            look_up(tf.constant([[1]]))
+        step()
+    assert abs(layer.get_weights()[0][1].astype(float).mean() - mean) < 2e-3

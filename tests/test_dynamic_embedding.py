@@ -425,3 +425,42 @@ def test_after_a_roll_back_no_key_has_the_state_of_another(tmp_path, route):
         model.optimizer.set_weights(state)
     assert expected[1].all()
     np.testing.assert_array_equal(momentum, expected)
+
+
+def zeros_model(capacity, optimizer):
+    layer = tso.layers.DynamicEmbedding(capacity, 1, embeddings_initializer="zeros")
+    model = keras.Sequential([keras.Input([], dtype="int64"), layer])
+    model.compile(optimizer, "mse", run_eagerly=True)
+    return model, layer
+
+
+def test_a_checkpoint_without_the_optimizer_resets_the_rows_that_change_their_key(tmp_path):
+    model, layer = zeros_model(2, tso.optimizers.SGD(0.1, momentum=0.9, use_ema=True))
+    layer.insert([7], [[3.0]])
+    model.train_on_batch(np.array([9]), np.ones((1, 1)))
+    path = tf.train.Checkpoint(layer=layer).write(tmp_path / "layer")
+    model.train_on_batch(np.array([8, 9]), np.array([[100.0], [1.0]]))
+    kept = model.optimizer.variables[3].numpy()[1]
+    tf.train.Checkpoint(layer=layer).read(path).expect_partial()
+    average, momentum = (variable.numpy() for variable in model.optimizer.variables[2:])
+    assert (layer.items()[0].tolist(), average[0], momentum[0]) == ([7, 9], 3, 0)
+    assert momentum[1] == kept != 0
+
+
+def test_a_row_that_set_weights_gives_its_first_key_has_a_matching_average():
+    (model, layer), (_, source) = (
+        zeros_model(2, tso.optimizers.SGD(0.1, use_ema=True)) for _ in range(2)
+    )
+    source.insert([7, 8], [[0.0], [5.0]])
+    model.train_on_batch(np.array([7]), np.zeros((1, 1)))
+    layer.set_weights(source.get_weights())
+    model.optimizer.finalize_variable_values()
+    assert layer(np.array([8])).numpy().item() == 5
+
+
+def test_an_inserted_value_is_not_undone_by_the_old_state():
+    model, layer = zeros_model(2, tso.optimizers.SGD(0.1, momentum=0.5, use_ema=True))
+    model.train_on_batch(np.array([7]), np.ones((1, 1)))
+    layer.insert([7], [[5.0]])
+    model.fit(np.array([7]), np.full((1, 1), 5.0), verbose=0)
+    assert_close(model(np.array([7])), [[5]], 1e-6)

@@ -248,7 +248,7 @@ def test_steps_run_with_soft_placement_off(device, as_on_a_gpu_host, name):
 def test_eager_bounds_stay_on_the_host():
     with tf.device("/GPU:0" if tf.config.get_visible_devices("GPU") else "/CPU:1"):
         view = tso.SliceVariable(tf.Variable(tf.ones([4, 3])), np.s_[1:, :2])
-        *bounds, _ = view._view().region.inputs()
+        *bounds, _ = view._elements().region.inputs()
     assert {bound.device[-5:] for bound in bounds} == {"CPU:0"}
 
 

@@ -82,7 +82,7 @@ def test_explain_points_to_stochastic_rounding_and_a_file_keeps_it(tmp_path):
         return model
 
     x = np.ones((1, 2), np.float32)
-    assert 'rounding="stochastic"' in str(tso.explain(compiled(), x, x))
+    assert 'rounding="stochastic"' in str(tso.explain(compiled(rounding="nearest"), x, x))
     model = compiled(rounding="stochastic", seed=5, bias_correction="per_row")
     assert "rounding" not in str(tso.explain(model, x, x))
     model.train_on_batch(x, x)

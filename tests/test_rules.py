@@ -122,7 +122,11 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
         state = list(map(views.View.of, slots))
         decay = dtypes.float64(DECAY)
         _backends.update(
-            [updates.Update(bind(rule, hyper), view._view(), state, tf.constant(grad), at, decay)]
+            [
+                updates.Update(
+                    bind(rule, hyper), view._elements(), state, tf.constant(grad), at, decay
+                )
+            ]
         )
 
     def check():

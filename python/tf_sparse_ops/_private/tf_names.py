@@ -167,9 +167,9 @@ def recording(tape: tf.GradientTape) -> contextlib.AbstractContextManager[None]:
     return tape._ensure_recording()
 
 
-def in_update() -> bool:
-    """Whether a strategy is running a function on one copy of a variable, as it will on each."""
-    return distribute_lib.get_update_replica_id() is not None
+def updated_replica() -> int | None:
+    """The copy of a variable on which a strategy is running a function, as it will on each."""
+    return distribute_lib.get_update_replica_id()
 
 
 def enclosing_graphs() -> Iterator[tf.Graph]:

@@ -18,7 +18,7 @@ from tf_sparse_ops._backends import backend_for, id_ops, id_padding, twins
 from tf_sparse_ops._backends.dtypes import arithmetic_type, float64
 from tf_sparse_ops._backends.rounding import Rounding
 from tf_sparse_ops._backends.updates import Rule, Update
-from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._gradients import recording
@@ -27,11 +27,12 @@ from tf_sparse_ops._private.aliases import Op, Optimizer, Value
 from tf_sparse_ops._tables.history_basis import basis
 from tf_sparse_ops._tables.ownership import Ownership
 from tf_sparse_ops._tables.table import Table
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables import access, replicas
 from tf_sparse_ops._variables.pending import Work
 
 Settings = tuple[float, float, float]  # beta1, beta2, epsilon
 State = dict[str, tf.Tensor]  # The catch-up ops' step, epsilon, history and ratios.
+_TO_NEAREST = -1  # In place of a seed of stochastic rounding.
 
 
 class ExactTable(Table):
@@ -52,7 +53,6 @@ class ExactTable(Table):
         super().__init__(table)
         self._ownership = Ownership(table)
         self._on_owners_death: weakref.finalize[Any, Any] | None = None
-        self._rounding_seed: int | None = None
         self._settings: Settings | None = None
         self._slots: list[weakref.ref[keras.Variable]] = []
         self._whole_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
@@ -67,6 +67,7 @@ class ExactTable(Table):
             self._m, self._v = (stub(np.zeros([1, width]), [None, width], dtype) for _ in range(2))
             self._row_step, self._all_current_at = stub([0.0], [None]), stub(0.0, [])
             self._clock = stub([[0.0, 1.0, 0.0, 1.0]], [None, None])
+            self._rounding_seed = stub(_TO_NEAREST, [], tf.int64)
         self._work = Work(self.catch_up, owner=self)
         for variable in (table, self._m, self._v):
             self._work.attach(variable)
@@ -90,7 +91,12 @@ class ExactTable(Table):
             )
 
     def attach(
-        self, owner: Optimizer, m: keras.Variable, v: keras.Variable, settings: Settings
+        self,
+        owner: Optimizer,
+        m: keras.Variable,
+        v: keras.Variable,
+        settings: Settings,
+        rounding_seed: int | None,
     ) -> None:
         """Makes the slots `m` and `v` of `owner` the moments that lookups read."""
         rows, width = self.weight.shape
@@ -110,6 +116,8 @@ class ExactTable(Table):
             self._slots = [weakref.ref(m), weakref.ref(v)]
             replicas.assign(self._row_step, tf.fill([rows], step))
             last = tf.concat([[step], [settings[2], 0.0, *fitted.ratios]], 0)
+            if rounding_seed is not None:
+                replicas.assign(self._rounding_seed, rounding_seed)
             self._ownership.pass_to(owner)
             self._settings = settings
             replicas.assign(self._clock, tf.concat([history, [last]], 0))
@@ -123,7 +131,8 @@ class ExactTable(Table):
         step = self._state(0)["step"]
         replicas.assign(self._clock, tf.concat([[step], [1.0, 0.0, 1.0]], 0)[None])
         self._ownership.pass_to(None)
-        self._settings, self._rounding_seed = None, None
+        self._settings = None
+        replicas.assign(self._rounding_seed, _TO_NEAREST)
         for reference, shared in zip(self._slots, (self._m, self._v), strict=False):
             if (slot := reference()) is not None:  # Whoever holds a slot keeps its values.
                 with replicas.beside(self.weight):
@@ -169,6 +178,8 @@ class ExactTable(Table):
     def catch_up(self, region: Region | None = None) -> None:
         """Brings up to date the rows that `region` touches, or every row."""
         _alive = self._ownership.owner()  # Its death would free the state that is being used.
+        if region is not None and not region.is_static and tf_names.in_vectorized_map():
+            region = None  # The map would run the catch-up for its first example alone.
         if self._settings is None and region is None:
             self._whole_readers.update(tf_names.enclosing_graphs())
         if (self._settings is None and tf.executing_eagerly()) or (region and region.is_empty):
@@ -190,22 +201,17 @@ class ExactTable(Table):
                 advance(replica)
                 return
             behind = replicas.read(self._all_current_at, replica) < self._state(replica)["step"]
-            table = replicas.view(self.weight, replica)
+            table = access.place_of(self.weight, replica)
             backend_for(table).run_if(behind, functools.partial(advance, replica), [table])
 
         is_likely_idle = ids is not None and self._settings is None
         for replica in replicas.each(self.weight):
-            if is_likely_idle and backend_for(replicas.view(self.weight, replica)).idles_cheaply:
+            if is_likely_idle and backend_for(access.place_of(self.weight, replica)).idles_cheaply:
                 advance(replica)
                 continue
             # While there are only stubs, XLA drops the branch, and a GPU is not waited for.
             attached = tf.shape(replicas.read(self._clock, replica))[0] > 1
             tf.cond(attached, functools.partial(check, replica), lambda: None)
-
-    def make_current(self, ids: Ids) -> None:
-        rows = replicas.view(self.weight).at(dataclasses.replace(ids, skips_bad_ids=True))
-        # A vectorized map would run the catch-up for its first example alone.
-        self.catch_up(None if tf_names.in_vectorized_map() else rows.region)
 
     def before_update(self, update: Update) -> Update:
         """Makes one pass over memory both catch the rows up and update them."""
@@ -215,7 +221,6 @@ class ExactTable(Table):
         rule = Rule(
             "ExactAdam", catch_up.rule.arguments | arguments | {"shrink": decay * arguments["lr"]}
         )
-        self._rounding_seed = update.rounding.seed if update.rounding else None
         return dataclasses.replace(update, rule=rule, slots=catch_up.slots, weight_decay=None)
 
     def after_update(self, update: Update) -> None:
@@ -242,17 +247,30 @@ class ExactTable(Table):
 
     def _catch_up_of(self, ids: Ids | None, state: State, replica: int) -> Update:
         shape = tuple(self.weight.shape)
-        table, *slots = (replicas.view(v, replica, shape) for v in (self.weight, self._m, self._v))
-        slots.append(replicas.view(self._row_step, replica, shape[:1]))
+        table, *slots = (
+            View.of(replicas.local(v, replica), shape) for v in (self.weight, self._m, self._v)
+        )
+        slots.append(View.of(replicas.local(self._row_step, replica), shape[:1]))
         return Update(Rule("AdamCatchUp", state), table, slots, ids=ids)
 
     def _advance(self, ids: Ids, clock: tf.Tensor, replica: int) -> Op:
         state = _unpack(clock)  # A graph drops this, if a kernel takes the clock whole.
         update = dataclasses.replace(self._catch_up_of(ids, state, replica), clock=clock)
-        if self._rounding_seed is not None:  # A step's own rounding has other random bits.
-            rounding = Rounding(tf.cast(state["step"], tf.int64), self._rounding_seed ^ 1)
-            update = dataclasses.replace(update, rounding=rounding)
-        return tf.group(_backends.update([update]))
+        if update.variable.dtype.size > 2:
+            return tf.group(_backends.update([update]))
+        # This may be traced before it is known how the optimizer rounds. So there is an update for
+        # each way, and the one that does not apply is given no rows.
+        seed = replicas.read(self._rounding_seed, replica)
+        rounding = Rounding(tf.cast(state["step"], tf.int64) + seed, 0)
+        updates = [
+            dataclasses.replace(
+                update,
+                ids=Ids(tf.where(applies, ids.values, -tf.ones_like(ids.values)), 0, True),
+                rounding=way,
+            )
+            for applies, way in [(seed < 0, None), (seed >= 0, rounding)]
+        ]
+        return tf.group(_backends.update(updates))
 
     def _state(self, replica: int) -> State:
         return _unpack(replicas.read(self._clock, replica))

@@ -15,12 +15,12 @@ from tf_sparse_ops._backends import backend_for, key_maps
 from tf_sparse_ops._backends.key_maps import KeyMap, Layout, Policy, Roster
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import count_up
-from tf_sparse_ops._private import library, tf_names, versions
+from tf_sparse_ops._private import library, tf_names, trackables
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
-from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._private.keras_names import OptimizerState, label
 from tf_sparse_ops._tables.ownership import Ownership
 from tf_sparse_ops._tables.table import Table, table_of
-from tf_sparse_ops._variables import pending, replicas
+from tf_sparse_ops._variables import access, pending, replicas
 
 SAMPLE_BITS = 10  # The initializer's sample has 2^10 rows.
 _ROWS_PER_PART = 1024
@@ -57,32 +57,43 @@ class Keys:
         table.keys = self
         self.mode_was_unsaid = False
         pending.watch(table.weight)
-        self._work = pending.Work(before_assign=self._before_assign)
+        self._work = pending.Work(before_replace=self._before_replace)
         self._work.attach(words)
 
-    def _before_assign(self, words: tf.Tensor) -> None:
-        """Takes the optimizer's state from each key that loses its row, as under `set_weights`."""
+    def _before_replace(self, words: tf.Tensor, from_checkpoint: bool) -> None:
+        """Resets the optimizer's state for each row that a new map gives another key, or none.
+
+        Keras and checkpoints set the table first, so a moving average starts from the new values.
+        """
         owner, roster = self.ownership.owner(), self.layout.table
-        if owner is None or not tf.executing_eagerly():
+        if owner is None or (
+            from_checkpoint
+            and not trackables.restored_without(self.words, OptimizerState(owner).calls)
+        ):
             return
-        rows, new = np.arange(self.read_words([key_maps.USED])[0]), np.asarray(words)
-        keys, _ = self.entries(roster, rows)
-        lost = rows[(keys != new[roster.keys + rows]) | (new[roster.scores + rows] == 0)]
-        if lost.size:
-            owner.reset_rows(self.table.weight, lost)
+        self.take_renewed(self._reset)  # The new map does not list them.
+        (old_keys, old_scores), (keys, scores) = (
+            [values[start : start + roster.rows] for start in (roster.keys, roster.scores)]
+            for values in (access.read(self.words), words)
+        )
+        changes = tf.not_equal(keys, old_keys) | tf.not_equal(scores > 0, old_scores > 0)
+        self._reset(Ids(tf.where(changes)[:, 0]))
+
+    def _reset(self, rows: Ids) -> None:
+        if (owner := self.ownership.owner()) is not None:
+            owner._reset(self.table.weight, rows)
 
     @property
     def _map(self) -> KeyMap:
-        return KeyMap(replicas.view(self.words), self.layout)
+        return KeyMap(access.for_writing(self.words), self.layout)
 
     def check_stock_optimizer(self, optimizer: Optimizer) -> None:
-        """Raises for one that would train the table itself."""
-        if not (hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)):
-            raise ValueError(
-                f"{type(optimizer).__name__} is a stock optimizer, which would hand the state of "
-                f"an evicted key of {label(self.table.weight)} to the next. Use one of "
-                "tf_sparse_ops.optimizers."
-            )
+        """Raises, since it knows nothing of keys."""
+        raise ValueError(
+            f"{type(optimizer).__name__} is a stock optimizer, which would hand the state of an "
+            f"evicted key of {label(self.table.weight)} to the next. Use one of "
+            "tf_sparse_ops.optimizers."
+        )
 
     def find(self, keys: tf.Tensor) -> tf.Tensor:
         """The row of each of a vector of keys, or -1."""
@@ -105,10 +116,8 @@ class Keys:
             with tf.device(self._map.view.handle.device):
                 fresh, rows = admission.fresh_at(start + count_up(size))
             ids = Ids(rows, skips_bad_ids=True)
-            self.table.make_current(ids)  # Or the steps that the old owner missed would follow.
             for replica in replicas.each(weight):
-                values = self._first_values(fresh, replica)
-                _backends.write(replicas.view(weight, replica).at(ids), values, repeats_agree=True)
+                access.write(weight, self._first_values(fresh, replica), ids, replica=replica)
             return total
 
         def renew_all() -> None:
@@ -118,7 +127,7 @@ class Keys:
             with tf.device(self._map.view.handle.device):
                 is_due = admission.count > 0
             with tf_names.stop_recording():
-                backend.run_if(is_due, renew_all, [replicas.view(weight)])
+                backend.run_if(is_due, renew_all, [access.place_of(weight)])
         return admission.rows
 
     def _first_values(self, keys: tf.Tensor, replica: int) -> tf.Tensor:
@@ -132,7 +141,7 @@ class Keys:
         factors = np.cumprod(np.full(pieces, 0xD1342543DE82EF95, np.uint64))  # Unrelated odd ones.
         hashes = key_maps.hash_keys(keys)[:, None] * factors.view(np.int64)
         picks = key_maps.shift_right(hashes, 64 - SAMPLE_BITS) * pieces + numbers
-        sample = tf.reshape(replicas.read(self.sample, replica), [-1, width // pieces])
+        sample = tf.reshape(access.read(self.sample, replica=replica), [-1, width // pieces])
         return tf.reshape(tf.gather(sample, picks), [-1, width])
 
     def take_renewed(self, visit: Callable[[Ids], object], *, release: Value = False) -> None:
@@ -143,16 +152,16 @@ class Keys:
     # The rest is for eager mode.
 
     def insert(self, keys: tf.Tensor, values: tf.Tensor) -> None:
-        """Gives the keys rows at once, and those rows `values`."""
-        self.write(self._admit(keys, dataclasses.replace(self.policy, min_count=1)), values)
+        """Gives the keys rows at once, and those rows `values` and fresh optimizer state."""
+        rows = self._admit(keys, dataclasses.replace(self.policy, min_count=1))
+        self.write(rows, values)
+        self._reset(Ids(rows))
 
     def write(self, rows: Value, values: tf.Tensor) -> None:
         """Sets rows of the table."""
         ids, weight = Ids(tf.convert_to_tensor(rows, tf.int64)), self.table.weight
-        pending.before_read(weight, replicas.view(weight).at(ids).region)
-        pending.before_write(weight, replicas.view(weight).at(ids).region)
         for replica in replicas.each(weight):
-            _backends.write(replicas.view(weight, replica).at(ids), values)
+            _backends.write(access.for_writing(weight, ids, replica=replica).at(ids), values)
 
     def read_words(self, places: Value) -> np.ndarray:
         """Some words of the map."""

@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_ops._backends.updates import Update
-from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._variables import pending
 
@@ -39,9 +38,6 @@ class Table:
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """The rows at a vector of `ids`, with a gradient for the weight."""
         raise NotImplementedError
-
-    def make_current(self, ids: Ids) -> None:
-        """Finishes the work that was put off for some rows, so that they can be read."""
 
     def before_update(self, update: Update) -> Update:
         """What to run in place of `update`. A step may bring its rows in several parts."""

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _backends
 from tf_sparse_ops._backends import id_ops, key_maps
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import GATHERED, Region
@@ -23,7 +22,7 @@ from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._tables.keys import Keys, keys_of
 from tf_sparse_ops._tuning.delta_file import Delta, Entry
-from tf_sparse_ops._variables import pending, replicas
+from tf_sparse_ops._variables import access
 
 _COUNTERS = [key_maps.TIME, key_maps.EVICTIONS]
 _ELEMENTS_AT_A_TIME = 2**22
@@ -44,9 +43,7 @@ def rows_region(shape: tuple[int, ...], rows: np.ndarray) -> Region:
 
 def read_rows(weight: AnyVariable, rows: np.ndarray) -> np.ndarray:
     """The values of some rows, at their cost."""
-    view = replicas.view(weight).at(Ids(tf.constant(rows, tf.int64)))
-    pending.before_read(weight, view.region)
-    return _backends.read(view).numpy()
+    return access.read(weight, Ids(tf.constant(rows, tf.int64))).numpy()
 
 
 def keys_by_map(weights: Sequence[AnyVariable]) -> dict[str, Keys]:

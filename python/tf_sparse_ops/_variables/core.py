@@ -185,20 +185,16 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
         region, sparse = self._elements().region, self._selection.sparse_gradient
         return cutting.cut(gradient, region, weight_of(self), sparse=sparse, parts=parts)
 
-    def _view(self) -> View:
-        """The slice's elements, brought up to date."""
-        view = self._elements()
-        pending.before_read(self._storage, view.region)
-        return view
-
     def _read(self, view: View) -> tf.Tensor:
+        """Every read ends here."""
+        pending.for_reading(self._storage, view)
         tf_names.variable_accessed(self._storage)
         return id_padding.trim(recording.read(view), view.region)
 
     @makes_ops
     def read_value(self) -> tf.Tensor:
         """A snapshot of the slice's values."""
-        return self._read(self._view())
+        return self._read(self._elements())
 
     def _write(
         self, view: View, value: Value, mode: str, read_value: bool = True
@@ -213,8 +209,7 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
                 f"shape {view.region.shape}."
             )
         value, region = id_padding.pad(value, view.region)
-        view = dataclasses.replace(view, region=region)
-        pending.before_write(self._storage, view.region)
+        view = pending.for_writing(self._storage, dataclasses.replace(view, region=region))
         if mode in scatters.COMBINATIONS:
             value, mode = scatters.COMBINATIONS[mode].new_values(view, value), "set"
         op = _backends.write(view, value, cast(_backends.WriteMode, mode))
@@ -229,7 +224,6 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
         read_value: bool = True,
     ) -> SliceCore | Op:
         view, values = locate(self._elements(), *where)
-        pending.before_read(self._storage, view.region)
         return self._write(view, values, mode, read_value)
 
     def _lazy_read(self, op: Op) -> SliceCore:

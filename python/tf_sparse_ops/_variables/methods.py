@@ -14,7 +14,7 @@ from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry import numpy_keys
 from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._private.aliases import Op, Transform, Value
-from tf_sparse_ops._variables import pending, scatters
+from tf_sparse_ops._variables import scatters
 from tf_sparse_ops._variables.core import SliceCore, makes_ops, weight_of
 
 
@@ -86,9 +86,7 @@ class VariableMethods(SliceCore):
         ids = id_ops.as_ids(indices)
         if self._moving is not None or ids.shape.rank is None or list(ids.shape).count(None) > 1:
             return tf.gather(self.read_value(), ids)
-        view = self._elements().at(Ids(ids))
-        pending.before_read(self._storage, view.region)
-        return self._read(view)
+        return self._read(self._elements().at(Ids(ids)))
 
     @makes_ops
     def gather_nd(self, indices: Value, name: str | None = None) -> tf.Tensor:
@@ -103,14 +101,12 @@ class VariableMethods(SliceCore):
         view = dataclasses.replace(
             self._elements(), region=numpy_keys.select(self._region, entries)
         )
-        pending.before_read(self._storage, view.region)
         values = self._read(view)
         values.assign = lambda value, name=None: self._assign_part(view, value)
         return values
 
     @makes_ops
     def _assign_part(self, view: View, value: Value) -> SliceCore | Op:
-        pending.before_read(self._storage, view.region)
         return self._write(view, value, "set")
 
     @makes_ops
@@ -122,7 +118,7 @@ class VariableMethods(SliceCore):
         read_value: bool = True,
     ) -> SliceCore | Op:
         """Sets the slice's elements of the parent."""
-        return self._write(self._view(), value, "set", read_value)
+        return self._write(self._elements(), value, "set", read_value)
 
     @makes_ops
     def assign_add(
@@ -133,7 +129,7 @@ class VariableMethods(SliceCore):
         read_value: bool = True,
     ) -> SliceCore | Op:
         """Adds to the slice's elements of the parent."""
-        return self._write(self._view(), delta, "add", read_value)
+        return self._write(self._elements(), delta, "add", read_value)
 
     @makes_ops
     def assign_sub(
@@ -144,7 +140,7 @@ class VariableMethods(SliceCore):
         read_value: bool = True,
     ) -> SliceCore | Op:
         """Subtracts from the slice's elements of the parent."""
-        return self._write(self._view(), delta, "sub", read_value)
+        return self._write(self._elements(), delta, "sub", read_value)
 
     def scatter_update(
         self,

@@ -1,40 +1,50 @@
-"""Work on a variable that was put off, and the paths that make up for it before they touch it."""
+"""Work on a variable that was deferred, and is finished just before the variable is used.
+
+Slices and Keras variables finish it here. All other code does so through `access`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._private import keras_names, patches, tf_names, trackables
-from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private import keras_names, patches, tf_names, trackables, versions
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 
 TABLE = "_tso_table"  # The attribute that holds what a layer and an optimizer share.
 _WORK = "_tso_pending_work"
-# A checkpoint may be about to write, or only to read. Work with this owner is left undone for it.
 CHECKPOINT = object()
+
+Owners: TypeAlias = Sequence[object]
+# Is given the region of the variable that is about to be used, or None for all of it.
+Finish: TypeAlias = Callable[[Region | None], object]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Work:
-    """Something that must be done before a variable is used.
+    """What must be done when a variable is used.
 
     Attributes:
-        finish: Does it for a region of the variable, or for all of it if given None.
-        on_reads: Whether a read needs it, or only a write.
-        owner: Who finishes it unasked, before reads or writes of their own.
-        before_assign: Is shown the value that is about to replace that of a whole Keras variable.
+        before_read: Brings values up to date. It runs before a write too.
+        before_write: Does what needs the values that are about to be replaced.
+        owner: The object that does these two itself, so its own reads and writes skip them.
+        before_replace: Is shown the value that an assignment or a checkpoint is about to give a
+            whole Keras variable, and is told whether it comes from a checkpoint.
+        after_restore: Runs when a checkpoint has given a Keras variable its value.
     """
 
-    finish: Callable[[Region | None], None] = lambda _: None
-    on_reads: bool = True
+    before_read: Finish | None = None
+    before_write: Finish | None = None
     owner: object = None
-    before_assign: Callable[[tf.Tensor], None] = lambda _: None
+    before_replace: Callable[[tf.Tensor, bool], object] = lambda *_: None
+    after_restore: Callable[[], object] = lambda: None
 
     def attach(self, variable: AnyVariable) -> None:
         """Makes `variable` and its slices wait for this work, for as long as that is alive."""
@@ -50,31 +60,37 @@ def watch(variable: AnyVariable) -> None:
         patches.key_without_reading(DeferredVariable)
 
 
-def _work_on(variable: AnyVariable) -> Iterator[Work]:
-    for reference in vars(tf_names.copies_of(variable)[0]).get(_WORK, ()):
-        if (work := reference()) is not None:
-            yield work
+def for_reading(variable: AnyVariable, view: View, ids: Ids | None = None, by: Owners = ()) -> View:
+    """Returns `view`, which is of `variable`, once its part at `ids` is up to date."""
+    _finish(variable, lambda: view.at(ids).region, by, writes=False)
+    return view
 
 
-def has_work(variable: AnyVariable) -> bool:
-    """Whether any work may be waiting on `variable`."""
-    return any(_work_on(variable))
+def for_writing(variable: AnyVariable, view: View, ids: Ids | None = None, by: Owners = ()) -> View:
+    """The same, once nothing needs the present values of that part any more."""
+    _finish(variable, lambda: view.at(ids).region, by, writes=True)
+    return view
 
 
-def before_read(variable: AnyVariable, region: Region | None = None, reader: object = None) -> None:
-    """Makes the values of `region` in `variable` current."""
-    for work in _work_on(variable):
-        if work.on_reads and (reader is None or work.owner is not reader):
-            work.finish(region)
+def _work_on(variable: AnyVariable) -> list[Work]:
+    references = vars(tf_names.copies_of(variable)[0]).get(_WORK, ())
+    return [work for reference in references if (work := reference()) is not None]
 
 
-def before_write(
-    variable: AnyVariable, region: Region | None = None, writer: object = None
+def _finish(
+    variable: AnyVariable,
+    find_region: Callable[[], Region | None] = lambda: None,
+    by: Owners = (),
+    *,
+    writes: bool,
 ) -> None:
-    """Finishes the work that needs the old values of `region`. Call `before_read` first."""
-    for work in _work_on(variable):
-        if not work.on_reads and (writer is None or work.owner is not writer):
-            work.finish(region)
+    own = {id(owner) for owner in by if owner is not None}
+    works = [work for work in _work_on(variable) if id(work.owner) not in own]
+    due = [work.before_read for work in works] + [work.before_write for work in works] * writes
+    if actions := list(filter(None, due)):  # To find the region takes ops.
+        region = find_region()
+        for action in actions:
+            action(region)
 
 
 class DeferredVariable(keras.Variable):
@@ -83,9 +99,9 @@ class DeferredVariable(keras.Variable):
     def _make_current(self) -> None:
         if trackables.in_save_context():  # What is exported must hold values, and none of our ops.
             with tf_names.eager_mode():
-                before_read(self)
+                _finish(self, writes=False)
         else:
-            before_read(self)
+            _finish(self, writes=False)
 
     @property
     def value(self) -> tf.Variable:
@@ -98,26 +114,39 @@ class DeferredVariable(keras.Variable):
         """The handle alone, as a gradient tape asks for it on each step."""
         return self._value.handle
 
-    def shown_to(self, optimizer: keras.optimizers.Optimizer) -> tf.Variable:
-        """What a stock optimizer identifies this variable by, unless its table refuses that."""
-        if (table := vars(self).get(TABLE)) is not None:
-            table.check_stock_optimizer(optimizer)
+    def shown_to(self, optimizer: Optimizer) -> tf.Variable:
+        """What a stock optimizer identifies this variable by, which it asks before each step."""
+        if not (hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)):
+            if (table := vars(self).get(TABLE)) is not None:
+                table.check_stock_optimizer(optimizer)
+            for work in _work_on(self):  # It writes to `value`, where no write can be seen.
+                if work.before_write is not None:
+                    work.before_write(None)
         return self._value
 
     def _direct_assign(self, value: tf.Tensor) -> None:
-        self._make_current()
-        if not trackables.in_save_context():
-            before_write(self)
+        if trackables.in_save_context():
+            self._make_current()
+        else:
+            _finish(self, writes=True)
             for work in _work_on(self):
-                work.before_assign(value)
+                work.before_replace(value, False)
         super()._direct_assign(value)
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
         # A checkpoint walks all objects before it reads or restores any, so they agree.
         with tf_names.eager_mode():
-            before_read(self)
-            before_write(self, writer=CHECKPOINT)
+            _finish(self, by=[CHECKPOINT], writes=True)
         return super()._trackable_children(*args, **kwargs)
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        (value,) = restored_tensors.values()
+        for work in _work_on(self):
+            work.before_replace(value, True)
+        result = super()._restore_from_tensors(restored_tensors)
+        for work in _work_on(self):
+            work.after_restore()
+        return result
 
     def __copy__(self) -> DeferredVariable:
         twin: DeferredVariable = object.__new__(type(self))

@@ -74,9 +74,7 @@ class SliceHandle(tf_names.CompositeTensor):
     def fixed_view(self) -> View:
         """The slice's elements, for a stock optimizer."""
         self.slice._refuse_if_moving()
-        view = self.slice._view()
-        pending.before_write(self.slice._storage, view.region)
-        return view
+        return pending.for_writing(self.slice._storage, self.slice._elements())
 
 
 class _SliceTraceType(tf.types.experimental.TraceType):

@@ -11,10 +11,8 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Value
-from tf_sparse_ops._variables.core import SliceCore
 
 
 def is_mirrored(variable: AnyVariable) -> bool:
@@ -36,18 +34,11 @@ def local(variable: AnyVariable, replica: int | None = None) -> tf.Variable:
     return variable.get() if isinstance(variable, tf_names.AggregatingVariable) else variable
 
 
-def view(
-    variable: AnyVariable, replica: int | None = None, shape: tuple[int, ...] | None = None
-) -> View:
-    """All the elements of `local(variable, replica)`."""
-    copy = local(variable, replica)
-    if isinstance(copy, SliceCore):
-        return copy._view()
-    return View.of(copy, variable.shape if shape is None else shape)
-
-
 def read(variable: AnyVariable, replica: int | None = None) -> tf.Tensor:
-    """The value of a whole variable. Neither tapes nor exported functions come to track it."""
+    """The stored value of a variable that has no deferred work, such as a counter.
+
+    Neither tapes nor exported functions come to track it.
+    """
     copy = local(variable, replica)
     return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 

@@ -127,9 +127,9 @@ class MirroredSlice(tf_names.MirroredVariable, SliceVariable):
         self, view: View, value: Value, mode: str, read_value: bool = True
     ) -> SliceCore | Op:
         """The writes that MirroredVariable leaves to us, such as `scatter_nd_add`."""
-        copies = self.values
-        if tf_names.replica_id() is not None or tf_names.in_update():
-            if self.aggregation != tf.VariableAggregation.NONE and not tf_names.in_update():
+        copies, in_update = self.values, tf_names.updated_replica() is not None
+        if tf_names.replica_id() is not None or in_update:
+            if self.aggregation != tf.VariableAggregation.NONE and not in_update:
                 raise ValueError(
                     f"{self.name} aggregates writes over replicas, which this one cannot do. Use "
                     "assign, or write outside Strategy.run."

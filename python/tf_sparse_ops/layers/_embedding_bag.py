@@ -14,8 +14,7 @@ from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._gradients.pooling import Pooling
 from tf_sparse_ops._private import keras_names, tf_names, trackables
 from tf_sparse_ops._private.keras_names import Store
-from tf_sparse_ops._tables.table import table_of
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables import access, replicas
 from tf_sparse_ops.layers._bags import Batch, FlatBags, check_combiner, pooled_shape
 from tf_sparse_ops.layers._embedding import share_table
 
@@ -34,10 +33,8 @@ def sum_bags(weight: keras.Variable, ids: Ids, bags: Bags) -> tf.Tensor:
         by_bag = id_padding.pad_ids(splits[1:], (None, weight.shape[1]))
         ends = tf.pad(by_bag.ids, [[1, 0]])
         splits = tf.where(ends < 0, tf.reduce_max(ends), ends)
-    if (table := table_of(weight)) is not None:
-        table.make_current(ids)
     tf_names.variable_accessed(replicas.local(weight))
-    source = replicas.view(weight)
+    source = access.for_reading(weight, Ids(ids.values, skips_bad_ids=True))
     with tf.device(source.handle.device):
         sums = Pooling(source, ids, splits).read(weights)
     return sums if by_bag is None else id_padding.trim_values(sums, by_bag)

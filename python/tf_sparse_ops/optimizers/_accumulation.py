@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -16,25 +15,10 @@ from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
-from tf_sparse_ops._private import keras_names, patches, trackables
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._private import trackables
+from tf_sparse_ops._variables import access, pending, replicas
 
 _FORGOTTEN = 2.0  # The mark of a row that is in the list, but has no gradient any more.
-
-
-class _Total(keras.Variable):
-    """A variable that tells when a checkpoint has given it a value."""
-
-    after_restore: Callable[[], None]
-
-    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
-        result = super()._restore_from_tensors(restored_tensors)
-        self.after_restore()
-        return result
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name != "after_restore"}
-        return object.__new__, (keras_names.KerasVariable,), state
 
 
 class Accumulator:
@@ -54,8 +38,8 @@ class Accumulator:
             self._ids = add_variable([self._size], dtype="float64", name=f"{total.name}_ids")
             self._listed = add_variable([self._size], dtype="float32", name=f"{total.name}_listed")
             self._count = add_variable([], dtype="int64", name=f"{total.name}_count")
-        patches.give_class(total, _Total)
-        total.after_restore = self._after_restore
+        self._work = pending.Work(after_restore=self._after_restore)
+        self._work.attach(total)
         self._after_restore()
 
     def _after_restore(self) -> None:
@@ -76,7 +60,7 @@ class Accumulator:
 
     def add(self, gradient: Gradient) -> None:
         """Adds one step's gradient."""
-        total, ids, listed = map(replicas.view, (self._total, self._ids, self._listed))
+        total, ids, listed = map(access.for_writing, (self._total, self._ids, self._listed))
         count = replicas.local(self._count)
         if gradient.ids is None:
             _backends.write(listed, tf.zeros([self._size]))
@@ -99,7 +83,7 @@ class Accumulator:
 
     def forget(self, ids: Ids, replica: int) -> None:
         """Leaves some rows out of the next update, unless they get another gradient."""
-        marks = replicas.view(self._listed, replica).at(ids)
+        marks = access.for_writing(self._listed, replica=replica).at(ids)
         _backends.write(marks, tf.sign(_backends.read(marks)) * _FORGOTTEN, repeats_agree=True)
 
     def fold(
@@ -109,14 +93,14 @@ class Accumulator:
 
         `like` is this step's gradient, which tells the form and the usual number of rows.
         """
-        total, count = replicas.view(self._total), replicas.read(self._count)
+        total, count = access.for_writing(self._total), replicas.read(self._count)
         backend = backend_for(total)
 
         def part(start: tf.Tensor | int, size: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
             places = start + count_up(size)
-            ids = backend.read(replicas.view(self._ids).at(_some(places)))
+            ids = backend.read(access.for_writing(self._ids).at(_some(places)))
             ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
-            listed = replicas.view(self._listed).at(_some(ids))
+            listed = access.for_writing(self._listed).at(_some(ids))
             marks = backend.read(listed)
             ids = tf.where(tf.equal(marks, _FORGOTTEN), -tf.ones_like(ids), ids)
             rows = total.at(_some(ids, self._axis))

@@ -122,7 +122,8 @@ class _FusedAdam(FusedOptimizer):
         for table, variable in tables.items():
             trained = self._find(variable)
             slots, trained.table = trained.slots, table
-            table.attach(self, slots["momentum"], slots["velocity"], self._settings())
+            moments = slots["momentum"], slots["velocity"]
+            table.attach(self, *moments, self._settings(), trained.rounding_seed)
         self._built_modes = f"{self.sparse_mode} {self.bias_correction}"
 
     def _check(
@@ -173,7 +174,7 @@ class Adam(_FusedAdam, keras.optimizers.Adam):
             of `tf_sparse_ops.layers.Embedding` trains as under dense Adam.
         bias_correction: "global" goes by the optimizer's step. "per_row" goes by the number of
             updates that a row has had, so a row's first step is as large whenever it comes.
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -193,7 +194,7 @@ class AdamW(_FusedAdam, keras.optimizers.AdamW):
     Args:
         sparse_mode: "lazy" or "exact", as for `Adam`.
         bias_correction: "global" or "per_row", as for `Adam`.
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -213,7 +214,7 @@ class PartialRowwiseAdam(FusedOptimizer, keras.optimizers.Adam):
     [-0.1 -0.7]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of Keras's `Adam` but `amsgrad`, which may also come by position.

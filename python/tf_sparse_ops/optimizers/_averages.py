@@ -23,7 +23,7 @@ from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._private.aliases import AnyVariable, Op, Value
-from tf_sparse_ops._variables import pending, replicas
+from tf_sparse_ops._variables import access, replicas
 from tf_sparse_ops._variables.core import SliceCore, weight_of
 from tf_sparse_ops._variables.pending import Work
 
@@ -55,21 +55,21 @@ class Average:
     def __init__(
         self, variable: AnyVariable, average: keras.Variable, axis: int, clock: Clock
     ) -> None:
-        self._variable, self._average, self._axis, self._clock = variable, average, axis, clock
+        self._variable, self._average, self._axis, self.clock = variable, average, axis, clock
         # A row is one position on each axis up to `axis`.
         self._rows = tuple(variable.shape)[: axis + 1]
         with replicas.beside(average):
             self._row_steps = tf.Variable(
                 tf.zeros([math.prod(self._rows)], tf.float64), trainable=False
             )
-        self._before_reads = Work(lambda _: self.catch_up_if_behind())
+        self._before_reads = Work(lambda _: self.catch_up_if_behind(), owner=clock)
         self._before_reads.attach(average)
         self._before_writes: Work | None = None
 
     def guard_weights(self) -> None:
         """From now on, rows catch up before anyone but this optimizer writes their weights."""
         if self._before_writes is None:
-            self._before_writes = Work(self._catch_up_region, on_reads=False, owner=self._clock)
+            self._before_writes = Work(before_write=self._catch_up_region, owner=self.clock)
             self._before_writes.attach(weight_of(self._variable))
 
     def _catch_up_region(self, region: Region | None) -> None:
@@ -89,17 +89,19 @@ class Average:
             with tf.control_dependencies([self.catch_up()]):
                 return tf.constant(True)
 
-        behind = tf.reduce_any(replicas.read(self._row_steps) < self._clock.read()[0])
+        behind = tf.reduce_any(replicas.read(self._row_steps) < self.clock.read()[0])
         return tf.cond(behind, advance, lambda: tf.constant(False))
 
     def _advance(self, rows: Ids | None, replica: int) -> Op:
         if 0 in self._average.shape:
             return tf.no_op()
-        variable, average, row_steps = (
-            replicas.view(v, replica) for v in (self._variable, self._average, self._row_steps)
+        average, row_steps = (
+            access.for_writing(v, replica=replica, by=[self.clock])
+            for v in (self._average, self._row_steps)
         )
-        clock = self._clock.read(replica)
+        clock = self.clock.read(replica)
         with tf.control_dependencies(clock):
+            variable = access.for_reading(self._variable, rows, replica=replica)
             weights = widen(_backends.read(variable.as_reals().at(rows)))
         width = math.prod(self._average.shape[len(self._rows) :])
         rule = Rule(
@@ -122,9 +124,9 @@ class Average:
 
     def overwrite_variable(self) -> None:
         """Sets the variable to its average."""
-        region = replicas.view(self._variable).region
-        pending.before_write(weight_of(self._variable), region, writer=self._clock)
         for replica in replicas.each(self._average):
             self._advance(None, replica)
-            view = replicas.view(self._variable, replica).as_reals()
-            _backends.write(view, replicas.read(self._average, replica))
+            view = access.for_writing(self._variable, replica=replica, by=[self.clock])
+            _backends.write(
+                view.as_reals(), access.read(self._average, replica=replica, by=[self.clock])
+            )

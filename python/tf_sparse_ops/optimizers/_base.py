@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends.dtypes import arithmetic_type, real_shape, widen
 from tf_sparse_ops._backends.updates import Rule
+from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._gradients import forms
 from tf_sparse_ops._gradients.forms import Gradient
 from tf_sparse_ops._private import tf_names
@@ -35,7 +36,7 @@ from tf_sparse_ops.optimizers._state import State, Trained
 from tf_sparse_ops.optimizers._step import Step
 
 register = keras.saving.register_keras_serializable(package="tf_sparse_ops")
-_OWN_DEFAULTS = {"rounding": "nearest", "seed": None, "track_changes": False}
+_OWN_DEFAULTS = {"rounding": "stochastic", "seed": None, "track_changes": False}
 
 
 def inherit_exclusions(optimizer: Optimizer, variables: Sequence[AnyVariable]) -> None:
@@ -72,7 +73,7 @@ class FusedOptimizer(KeepsState, Continues):
     def __init__(
         self,
         *args: Any,
-        rounding: str = "nearest",
+        rounding: str = "stochastic",
         seed: int | None = None,
         track_changes: bool = False,
         **kwargs: Any,
@@ -87,6 +88,7 @@ class FusedOptimizer(KeepsState, Continues):
         return super().get_config() | {k: v for k, v in own.items() if v != _OWN_DEFAULTS[k]}
 
     def __setattr__(self, name: str, value: object) -> None:
+        value = int(value) if isinstance(value, np.integer) else value
         if name == "rounding" and value not in ("nearest", "stochastic"):
             raise ValueError(f'rounding = {value!r}, but it must be "nearest" or "stochastic".')
         if name == "seed" and not isinstance(value, int | None):
@@ -175,7 +177,9 @@ class FusedOptimizer(KeepsState, Continues):
         trained.keys.ownership.pass_to(self)
         if trained.average is not None:
             owner = weakref.ref(self)
-            trained.renewal = pending.Work(lambda _: _resetting.reset_renewed(trained, owner()))
+            trained.renewal = pending.Work(
+                lambda _: _resetting.reset_renewed(trained, owner()), owner=trained.average.clock
+            )
             trained.renewal.attach(trained.slots["average"])
 
     def add_variable_from_reference(
@@ -291,6 +295,9 @@ class FusedOptimizer(KeepsState, Continues):
                 "indices are a tf.Variable, and assign to that."
             )
         return trained
+
+    def _reset(self, variable: AnyVariable, rows: Ids) -> None:
+        _resetting.reset(self._find(variable), rows)
 
     def _check(
         self, trained: list[Trained], gradients: list[Gradient], variables: list[AnyVariable]

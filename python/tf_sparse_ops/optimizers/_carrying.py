@@ -24,7 +24,7 @@ from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import model_names, tf_names, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.keras_names import label
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops.optimizers import _resetting
 from tf_sparse_ops.optimizers._manifest import OPTIONAL, Manifest
@@ -46,7 +46,7 @@ class _Part:
 
     @property
     def region(self) -> Region:
-        return replicas.view(self.variable).region
+        return access.place_of(self.variable).region
 
 
 class _Side:

@@ -14,7 +14,7 @@ from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._variables import pending, replicas
+from tf_sparse_ops._variables import access, pending, replicas
 from tf_sparse_ops._variables.core import SliceCore
 from tf_sparse_ops.optimizers._manifest import CHAIN, slot_prefix
 
@@ -61,7 +61,7 @@ class Stamps:
         with replicas.beside(weight):
             name = f"{slot_prefix(weight)}_change_stamps"
             self.variable = add([self._first_row + self._rows], dtype="float32", name=name)
-        self._work = pending.Work(self._stamp, on_reads=False, owner=pending.CHECKPOINT)
+        self._work = pending.Work(before_write=self._stamp, owner=pending.CHECKPOINT)
         self._work.attach(weight)
 
     def _stamp(self, region: Region | None) -> None:
@@ -76,12 +76,14 @@ class Stamps:
             places = tf.reshape(tf.where((rows >= 0) & (rows < self._rows), places, -1), [-1])
         for replica in replicas.each(self.variable):
             stamp = tf.cast(replicas.read(self._chain, replica)[0] + 1, tf.float32)
-            view = replicas.view(self.variable, replica).at(Ids(places, skips_bad_ids=True))
+            view = access.for_writing(self.variable, replica=replica).at(
+                Ids(places, skips_bad_ids=True)
+            )
             _backends.write(view, tf.fill(tf.shape(places), stamp), repeats_agree=True)
 
     def changed_rows(self) -> np.ndarray | None:
         """Those that the next delta needs, in order. None means all."""
-        saved, view = int(self._chain.numpy()[0]), replicas.view(self.variable)
+        saved, view = int(self._chain.numpy()[0]), access.for_reading(self.variable)
 
         def are_new(places: np.ndarray) -> np.ndarray:
             return _backends.read(view.at(Ids(tf.constant(places, tf.int64)))).numpy() > saved

@@ -12,8 +12,9 @@ from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import NEW_AXIS
 from tf_sparse_ops._geometry.sizes import along, reshape, sizes_of
 from tf_sparse_ops._private.aliases import AnyVariable, Transform
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.core import weight_of
+from tf_sparse_ops._variables.pending import Owners
 
 _IGNORE_ROWS_OF_ZEROS = (
     keras.constraints.MaxNorm,
@@ -29,9 +30,9 @@ def spans(constraint: Transform, axis: int, rank: int) -> bool:
     return any(other is None or other % rank == axis for other in axes)
 
 
-def apply(variable: AnyVariable, ids: Ids | None) -> None:
-    """Constrains the part of `variable` at `ids`, or all of it."""
-    view = replicas.view(variable)
+def apply(variable: AnyVariable, ids: Ids | None, by: Owners) -> None:
+    """Constrains the part of `variable` at `ids`, or all of it. `by` is as in `access`."""
+    view = access.for_writing(variable, ids, by=by)
     if ids is None:
         _backends.write(view, variable.constraint(_backends.read(view)), repeats_agree=True)
     else:

@@ -35,7 +35,7 @@ class Continues:
                 f"reset_rows needs one of tf_sparse_ops.optimizers, but {inner.name} is stock."
             )
         if inner.built:  # Before that, no row has been trained.
-            _resetting.reset_rows(inner._find(variable), ids)
+            inner._reset(variable, _resetting.rows_of(variable, ids))
 
     def carry_over(
         self: Optimizer, old: Optimizer, replaced: Iterable[Replacement] = (), *, axis: int = 0

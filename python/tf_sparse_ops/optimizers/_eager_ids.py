@@ -14,7 +14,7 @@ from tf_sparse_ops import _backends
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
-from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.core import SliceCore, moving_of
 from tf_sparse_ops._variables.selections import Moving, Selection
 from tf_sparse_ops._variables.slice_variable import SliceVariable
@@ -67,7 +67,7 @@ def _let_move(fixed: SliceCore, optimizer: Optimizer, state: State, rebuild: Reb
             if id(variable) not in own and variable.shape == value.shape:
                 variable.assign(value)
         if "average" in trained.slots:  # That of a row which never moved is the row.
-            weights = _backends.read(replicas.view(trained.variable).as_reals())
+            weights = _backends.read(access.for_reading(trained.variable).as_reals())
             trained.slots["average"].assign(weights)
         for name, slot in trained.slots.items():
             SliceVariable(slot, indices=ids.source, axis=ids.axis).assign(old_slots[name])

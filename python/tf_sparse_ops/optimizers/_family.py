@@ -31,7 +31,7 @@ class SGD(FusedOptimizer, keras.optimizers.SGD):
     [1.  0.5]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -60,7 +60,7 @@ class Adamax(FusedOptimizer, keras.optimizers.Adamax):
     [1.  0.5]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -85,7 +85,7 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
     [1.   0.47]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -124,7 +124,7 @@ class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
     [1.   0.52]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -152,7 +152,7 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
     [1.   0.52]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of Keras's `Adagrad`, which may also come by position.
@@ -179,7 +179,7 @@ class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
     [1.   0.86]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -205,7 +205,7 @@ class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
     [1.   0.68]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -235,7 +235,7 @@ class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
     [1.   0.22]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.
@@ -266,7 +266,7 @@ class Lion(FusedOptimizer, keras.optimizers.Lion):
     [1.  0.5]
 
     Args:
-        rounding: "nearest", or "stochastic", with which small steps still move a 16-bit variable.
+        rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
         **kwargs: The arguments of the Keras class, which may also come by position.

@@ -19,7 +19,7 @@ import tensorflow as tf
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.keys import keys_of
-from tf_sparse_ops._variables import pending, replicas
+from tf_sparse_ops._variables import access
 
 _SAMPLE = 4096  # How many values of a weight its checksum covers.
 
@@ -63,8 +63,7 @@ def _split(name: str) -> tuple[str, int]:
 def _checksum(variable: AnyVariable) -> int:
     if (keys := keys_of(variable)) is not None:  # A lookup changes the table before the first step.
         variable = keys.sample
-    pending.before_read(variable)
-    values = tf.reshape(replicas.read(variable), [-1])
+    values = tf.reshape(access.for_reading(variable).read_parent(), [-1])
     return zlib.crc32(values[:: len(values) // _SAMPLE + 1].numpy().tobytes())
 
 

@@ -21,8 +21,9 @@ from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._gradients.forms import Gradient
 from tf_sparse_ops._private.aliases import Op, Optimizer, Transform
 from tf_sparse_ops._private.keras_names import OptimizerState
-from tf_sparse_ops._variables import pending, replicas
-from tf_sparse_ops._variables.core import SliceCore, weight_of
+from tf_sparse_ops._variables import access, replicas
+from tf_sparse_ops._variables.core import SliceCore
+from tf_sparse_ops._variables.pending import Owners
 from tf_sparse_ops.optimizers import _constraints, _preparation
 from tf_sparse_ops.optimizers._averages import Clock
 from tf_sparse_ops.optimizers._state import State, Trained
@@ -80,37 +81,36 @@ class Step:
         updates: list[Update] = []
         caught_up: list[Op] = []
         for one, gradient in gradients:
-            view = replicas.view(one.variable).as_reals()
-            slots = [replicas.view(one.slots[name]) for name in self.slot_names]
+            # In exact mode every row changes, although most do so only later.
+            changed = _changed_ids(one, gradient) if one.table is None else None
+            own = self._owners(one)
+            view = access.for_writing(one.variable, changed, by=own).as_reals()
+            slots = [
+                access.for_writing(one.slots[name], changed, by=own) for name in self.slot_names
+            ]
             update = gradient.to_update(rule, view, slots, self._decay_of(one))
             if one.rounding_seed is not None:
                 rounding = Rounding(self._iterations, one.rounding_seed)
                 update = dataclasses.replace(update, rounding=rounding)
             updates.append(update if one.table is None else one.table.before_update(update))
-            caught_up += self._finish_deferred_work(one, _changed_ids(one, gradient))
+            if (average := one.average) is not None:
+                caught_up.append(
+                    average.catch_up_if_behind() if changed is None else average.catch_up(changed)
+                )
         with tf.control_dependencies(caught_up):
             _backends.update(updates)
         for one, gradient in gradients:
             if one.variable.constraint is not None:
-                _constraints.apply(one.variable, _changed_ids(one, gradient))
+                _constraints.apply(one.variable, _changed_ids(one, gradient), self._owners(one))
 
-    def _finish_deferred_work(self, one: Trained, changed: Ids | None) -> list[Op]:
-        """Does what needs the old values of the elements that are about to change."""
-        weight = weight_of(one.variable)
-        if pending.has_work(weight):
-            region = replicas.view(one.variable).at(changed).region
-            pending.before_read(weight, region, reader=one.table)
-            pending.before_write(weight, region, writer=self.state.clock)
-        if one.average is None:
-            return []
-        return [
-            one.average.catch_up_if_behind() if changed is None else one.average.catch_up(changed)
-        ]
+    def _owners(self, one: Trained) -> Owners:
+        """The step itself catches up the rows of its exact tables, and its averages."""
+        return [one.table, self.state.clock]
 
     def _end_update(self, gradients: Gradients, rule: Rule) -> None:
         for one, _ in gradients:
             if one.table is not None:
-                view = replicas.view(one.variable)
+                view = access.place_of(one.variable)
                 one.table.after_update(Update(rule, view, weight_decay=self._decay_of(one)))
 
     def _update_accumulated(self, gradients: Gradients, iterations: tf.Tensor) -> None:
@@ -138,7 +138,9 @@ class Step:
 
     def _advance_averages(self, clock: Clock, gradients: Gradients, iterations: tf.Tensor) -> None:
         options = self.options
-        updated = backend_for().after_writes([replicas.view(one.variable) for one, _ in gradients])
+        updated = backend_for().after_writes(
+            [access.place_of(one.variable) for one, _ in gradients]
+        )
         with tf.control_dependencies([updated]):
             clock.tick(tf.equal(iterations, 0), options.ema_momentum)
         dense = {one.average for one, gradient in gradients if gradient.ids is None}
