@@ -9,6 +9,8 @@ from tf_sparse_ops._tuning.explaining import explain
 from tf_sparse_ops._tuning.selecting import select, select_by_gradient
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CostWarning",
     "SliceVariable",

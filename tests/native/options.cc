@@ -190,7 +190,8 @@ void CheckPooling(const RunPool& run) {
       const int64_t ids = p.indices.count(), width = p.geometry.parent[1];
       const Array splits = SomeSplits(ids, random), weights = SomeWeights(ids, dtypes.var, random);
       const int64_t bags = splits.count() - 1;
-      const Array sums(dtypes.var, bags * width), dots(weights.dtype(), ids);
+      const DType pooled = round % 2 ? dtypes.var : weights.dtype();
+      const Array sums(pooled, bags * width), dots(weights.dtype(), ids);
       BagJob job{p.var.buffer(),
                  p.indices.buffer(),
                  kRows,
@@ -220,7 +221,7 @@ void CheckPooling(const RunPool& run) {
           CHECK(std::fabs(dots.Get(j) - dot) <= slack * size, j, ": ", dots.Get(j), ", not ", dot);
         }
         for (int64_t i = 0; i < width; ++i) {
-          const double rounding = SizeOf(dtypes.var) == 2 ? std::fabs(sum[i]) * 0x1p-8 : 0;
+          const double rounding = SizeOf(pooled) == 2 ? std::fabs(sum[i]) * 0x1p-8 : 0;
           CHECK(std::fabs(sums.Get(bag * width + i) - sum[i]) <= rounding + slack * 10, bag);
         }
       }

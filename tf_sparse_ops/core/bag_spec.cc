@@ -34,4 +34,8 @@ Status BindBagJob(const Array& table, const Array& indices, const Array& splits,
   return {};
 }
 
+Status CheckPooledDType(std::string_view name, DType pooled, DType table) {
+  return pooled == table ? Status{} : CheckDType(name, pooled, ArithmeticType(table));
+}
+
 }  // namespace tso

@@ -13,6 +13,9 @@ Status BindBags(const Array& splits, const Array* weights, int64_t ids, DType ta
 Status BindBagJob(const Array& table, const Array& indices, const Array& splits,
                   const Array* weights, BagJob* job, Shape* pooled);
 
+// The array with a row for each bag has the dtype of the table, or its arithmetic type.
+Status CheckPooledDType(std::string_view name, DType pooled, DType table);
+
 // The dtype of weights and dot products beside a table of `dtype`.
 inline DType ArithmeticType(DType dtype) {
   return dtype == DType::kDouble ? DType::kDouble : DType::kFloat;

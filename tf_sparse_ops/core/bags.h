@@ -37,7 +37,8 @@ struct BagJob {
   Bags bags;
   bool skip_bad_ids = false;  // A GPU always skips them.
 
-  // [bags, width] in the table's dtype. Without `dots` it receives each bag's weighted sum.
+  // [bags, width], in the table's dtype or in its arithmetic type. Without `dots` it receives each
+  // bag's weighted sum.
   Buffer pooled;
   // If set, it receives for each id the dot product of its row with its bag's row of `pooled`.
   Buffer dots;

@@ -12,8 +12,9 @@ namespace {
 constexpr int64_t kColumns = 64;  // Summed at a time. As floats they fit eight AVX2 registers.
 constexpr int64_t kIdsAhead = 16;
 
-// `count` is an integer, or a type that stands for a constant.
-template <typename T, typename Real, typename Count>
+// `T` is the type of the table, and `Pooled` that of the array with a row for each bag. `count` is
+// an integer, or a type that stands for a constant.
+template <typename T, typename Pooled, typename Real, typename Count>
 TSO_HOST_DEVICE void SumColumns(const BagJob& job, int64_t bag, int64_t column, Count count) {
   const T* const table = job.table.As<T>() + column;
   const Real* const weights = job.bags.weights.As<Real>();
@@ -30,30 +31,30 @@ TSO_HOST_DEVICE void SumColumns(const BagJob& job, int64_t bag, int64_t column, 
     const Real weight = weights ? weights[j] : 1;
     for (int64_t i = 0; i < count; ++i) sum[i] += weight * Real(values[i]);
   }
-  T* const pooled = job.pooled.As<T>() + bag * job.width + column;
-  for (int64_t i = 0; i < count; ++i) pooled[i] = T(sum[i]);
+  Pooled* const pooled = job.pooled.As<Pooled>() + bag * job.width + column;
+  for (int64_t i = 0; i < count; ++i) pooled[i] = Pooled(sum[i]);
 }
 
-template <typename T, typename Real>
+template <typename T, typename Pooled, typename Real>
 TSO_HOST_DEVICE void Sum(const BagJob& given, int64_t begin, int64_t end) {
   const BagJob job = given;
   for (int64_t bag = begin; bag < end; ++bag) {
     int64_t column = 0;
     for (; column + kColumns <= job.width; column += kColumns) {
-      SumColumns<T, Real>(job, bag, column, std::integral_constant<int64_t, kColumns>());
+      SumColumns<T, Pooled, Real>(job, bag, column, std::integral_constant<int64_t, kColumns>());
     }
-    if (column < job.width) SumColumns<T, Real>(job, bag, column, job.width - column);
+    if (column < job.width) SumColumns<T, Pooled, Real>(job, bag, column, job.width - column);
   }
 }
 
 // The dot product for the id at `position`. A fixed number of lanes fixes the order of the sum.
-template <typename T, typename Real>
+template <typename T, typename Pooled, typename Real>
 TSO_HOST_DEVICE Real DotWithBag(const BagJob& job, int64_t position, int64_t bag) {
   constexpr int kLanes = 8;
   const int64_t row = job.Row(position);
   if (row < 0) return 0;
   const T* const a = job.table.As<T>() + row * job.width;
-  const T* const b = job.pooled.As<T>() + bag * job.width;
+  const Pooled* const b = job.pooled.As<Pooled>() + bag * job.width;
   Real lanes[kLanes] = {}, sum = 0;
   int64_t i = 0;
   for (; i + kLanes <= job.width; i += kLanes) {
@@ -66,7 +67,7 @@ TSO_HOST_DEVICE Real DotWithBag(const BagJob& job, int64_t position, int64_t bag
   return sum;
 }
 
-template <typename T, typename Real>
+template <typename T, typename Pooled, typename Real>
 TSO_HOST_DEVICE void Dot(const BagJob& job, int64_t begin, int64_t end) {
   for (int64_t j = begin, bag = job.bags.Of(begin); j < end; ++j) {
     while (bag + 1 < job.bags.count && job.bags.splits.GetInteger(bag + 1) <= j) ++bag;
@@ -74,13 +75,20 @@ TSO_HOST_DEVICE void Dot(const BagJob& job, int64_t begin, int64_t end) {
       const uint64_t later = job.indices.GetInteger(j + kIdsAhead);
       PrefetchBytes(job.table.data, later * job.width * sizeof(T), job.width * sizeof(T));
     }
-    job.dots.As<Real>()[j] = DotWithBag<T, Real>(job, j, bag);
+    job.dots.As<Real>()[j] = DotWithBag<T, Pooled, Real>(job, j, bag);
   }
+}
+
+template <typename T, typename Pooled, typename Real>
+auto PickWork(const BagJob& job) {
+  return job.dots.data ? PerIsa<Dot<T, Pooled, Real>>::Pick()
+                       : PerIsa<Sum<T, Pooled, Real>>::Pick();
 }
 
 template <typename T, typename Real>
 void Run(const BagJob& job, const Threads& threads) {
-  const auto work = job.dots.data ? PerIsa<Dot<T, Real>>::Pick() : PerIsa<Sum<T, Real>>::Pick();
+  const auto work = job.pooled.dtype == job.table.dtype ? PickWork<T, T, Real>(job)
+                                                        : PickWork<T, Real, Real>(job);
   const int64_t items = job.dots.data ? job.ids : job.bags.count;
   const double elements =
       static_cast<double>(job.ids + job.bags.count) * Max<int64_t>(job.width, 16);

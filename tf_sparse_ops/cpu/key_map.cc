@@ -8,7 +8,23 @@
 namespace tso::cpu {
 namespace {
 
-enum Header { kTime, kHeldSince, kRenewed, kUsed, kEvictions, kWaitingUsed, kHeaderWords = 8 };
+enum Header {
+  kTime,
+  kHeldSince,
+  kRenewed,
+  kUsed,
+  kEvictions,
+  kWaitingUsed,
+  kOrder,
+  kHeaderWords = 8
+};
+
+// What the table's scores go by first. A map that was placed, or saved without this word, has 0.
+enum Order { kUnknown, kByTime, kByCount };
+
+Order OrderOf(const KeyMapSpec& spec) {
+  return spec.evict == KeyMapSpec::kLfu ? kByCount : kByTime;
+}
 
 constexpr int64_t kAhead = 16;  // How many keys ahead to prefetch.
 constexpr int64_t kKeysPerPiece = 2048;
@@ -110,9 +126,13 @@ Status KeyMap::Open(const KeyMapSpec& spec, Words state) {
                            "min_count above 1 needs a waiting list.");
   }
   TSO_RETURN_IF_ERROR(CheckShape("key_map", {state.count}, {WordsFor(spec)}, "one of that size"));
-  const std::pair<Header, int64_t> limits[] = {
-      {kTime, Use::kLatestTime - 1}, {kHeldSince, state[kTime]},  {kRenewed, spec.capacity},
-      {kUsed, spec.capacity},        {kEvictions, INT64_MAX / 2}, {kWaitingUsed, spec.waiting}};
+  const std::pair<Header, int64_t> limits[] = {{kTime, Use::kLatestTime - 1},
+                                               {kHeldSince, state[kTime]},
+                                               {kRenewed, spec.capacity},
+                                               {kUsed, spec.capacity},
+                                               {kEvictions, INT64_MAX / 2},
+                                               {kWaitingUsed, spec.waiting},
+                                               {kOrder, kByCount}};
   for (const auto& [field, limit] : limits) {
     if (state[field] >= 0 && state[field] <= limit) continue;
     return InvalidArgument("key_map is damaged: word ", field, " is ", state[field], ".");
@@ -136,9 +156,23 @@ void KeyMap::Find(Words keys, Words rows, const Threads& threads) const {
   });
 }
 
+void KeyMap::AdoptScores() {
+  const Order order = OrderOf(spec_);
+  if (header_[kOrder] == order) return;
+  Roster own(table_, spec_.capacity, header_ + kUsed, order == kByCount);
+  const Roster other(table_, spec_.capacity, header_ + kUsed, order != kByCount);
+  // Scores that are read in the wrong order give uses that cannot be, or none as late as the last.
+  const int64_t now = header_[kTime];
+  if (header_[kOrder] == kUnknown && other.LatestUse(now) <= Max<int64_t>(own.LatestUse(now), 0))
+    return;
+  own.ConvertFrom(other);
+  header_[kOrder] = order;
+}
+
 Status KeyMap::Admit(Words keys, Words rows, Words fresh, int64_t* fresh_count,
                      const Threads& threads) {
-  Roster table(table_, spec_.capacity, header_ + kUsed, spec_.evict == KeyMapSpec::kLfu);
+  AdoptScores();
+  Roster table(table_, spec_.capacity, header_ + kUsed, OrderOf(spec_) == kByCount);
   std::optional<Roster> list;
   if (spec_.waiting > 0) list.emplace(waiting_, spec_.waiting, header_ + kWaitingUsed, false);
   const int64_t now = header_[kTime] + 1;
@@ -174,6 +208,7 @@ Status KeyMap::Admit(Words keys, Words rows, Words fresh, int64_t* fresh_count,
   }
 
   header_[kTime] = now;
+  header_[kOrder] = OrderOf(spec_);
   if (spec_.hold && !header_[kHeldSince]) header_[kHeldSince] = now;
   header_[kEvictions] += Give(chosen, due, now, table);
   std::fill_n(fresh.data, fresh.count, -1);
@@ -220,6 +255,7 @@ Status KeyMap::Place(Words rows, Words keys, Words scores, bool in_waiting_list)
     if (scores[i] == 0) continue;
     if (const int64_t former = roster.index.Find(keys[i]); former >= 0) roster.Vacate(former);
     roster.Give(rows[i], keys[i], scores[i]);
+    if (!in_waiting_list) header_[kOrder] = kUnknown;
   }
   return {};
 }

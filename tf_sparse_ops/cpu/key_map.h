@@ -51,6 +51,9 @@ class KeyMap {
   Status Place(Words rows, Words keys, Words scores, bool in_waiting_list);
 
  private:
+  // Converts scores that were loaded from a map with another eviction rule.
+  void AdoptScores();
+
   KeyMapSpec spec_;
   int64_t *header_ = nullptr, *table_ = nullptr, *waiting_ = nullptr;
   int64_t *renewed_ = nullptr, *is_renewed_ = nullptr;  // A list of rows, and a bit for each row.

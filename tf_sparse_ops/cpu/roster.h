@@ -43,6 +43,23 @@ class Roster {
     return by_count_ ? count << Use::kTimeBits | use.time : use.time << Use::kCountBits | count;
   }
 
+  // The time of the latest use, or -1 if some score cannot be that of a use up to the time `now`.
+  int64_t LatestUse(int64_t now) const {
+    int64_t latest = 0;
+    for (int64_t row = 0; row < used_; ++row) {
+      if (scores[row] == 0) continue;
+      const Use use = UseOf(row);
+      if (use.count == 0 || use.time == 0 || use.time > now) return -1;
+      latest = Max(latest, use.time);
+    }
+    return latest;
+  }
+
+  // Rewrites the scores, which are in the order of `other`, a roster on the same words.
+  void ConvertFrom(const Roster& other) {
+    for (int64_t row = 0; row < used_; ++row) scores.Set(row, ScoreOf(other.UseOf(row)));
+  }
+
   // Up to `count` rows for new keys, ascending: unused ones, and then the lowest of those that were
   // last seen before the time `before`.
   std::vector<int64_t> Choose(int64_t count, int64_t before) const {

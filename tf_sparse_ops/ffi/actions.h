@@ -8,6 +8,7 @@
 #include "tf_sparse_ops/core/bag_spec.h"
 #include "tf_sparse_ops/core/call.h"
 #include "tf_sparse_ops/cpu/cpu.h"
+#include "tf_sparse_ops/cpu/grouping.h"
 #include "tf_sparse_ops/cpu/key_map.h"
 
 namespace tso {
@@ -73,7 +74,7 @@ Status RunBags(const Call& call, bool dots, On& on) {
   TSO_RETURN_IF_ERROR(BindBagJob(in[0], in[1], in[2], dots ? nullptr : &in[3], &job, &shape));
   const Array &result = call.results[0], &pooled = dots ? in[3] : result;
   TSO_RETURN_IF_ERROR(CheckShape("The array of bags", pooled.shape, shape, "their sum"));
-  TSO_RETURN_IF_ERROR(CheckDType("The array of bags", pooled.buffer.dtype, job.table.dtype));
+  TSO_RETURN_IF_ERROR(CheckPooledDType("The array of bags", pooled.buffer.dtype, job.table.dtype));
   if (dots) {
     TSO_RETURN_IF_ERROR(CheckShape("The result", result.shape, {job.ids}, "indices"));
     TSO_RETURN_IF_ERROR(
@@ -83,6 +84,25 @@ Status RunBags(const Call& call, bool dots, On& on) {
   job.pooled = pooled.buffer;
   job.skip_bad_ids = true;
   return result.Count() == 0 ? Status{} : Pool(job, on);
+}
+
+// Fails for an id that is out of range. The inputs are a vector of ids, and two numbers: how many
+// of them are no padding, and the limit. The one result is a zero, which later writes depend on.
+inline Status RunCheck(const Call& call) {
+  if (call.inputs.size() < 2 || call.results.size() != 1) {
+    return InvalidArgument(call.action, " needs two inputs and one result.");
+  }
+  const Array& ids = call.inputs[0];
+  cpu::Words numbers, zero;
+  TSO_RETURN_IF_ERROR(CheckIsIds("indices", ids.buffer.dtype));
+  TSO_RETURN_IF_ERROR(cpu::Words::Of("An input", call.inputs[1], &numbers));
+  TSO_RETURN_IF_ERROR(cpu::Words::Of("A result", call.results[0], &zero));
+  if (numbers.count != 2 || numbers[1] < 0 || zero.count != 1) {
+    return InvalidArgument("The arrays of ", call.action, " do not have the sizes that it needs.");
+  }
+  zero[0] = 0;
+  const int64_t count = Min(Max<int64_t>(numbers[0], 0), ids.Count());
+  return cpu::CheckIds(ListOfIds(count, numbers[1]), ids.buffer);
 }
 
 // The text lists the fields of a KeyMapSpec, and the one variable is the map. The first input is a
@@ -136,6 +156,7 @@ Status Run(const Call& call, On& on) {
   if (call.action == "sum_bags") return RunBags(call, /*dots=*/false, on);
   if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
   if constexpr (std::is_same_v<On, const cpu::Threads>) {
+    if (call.action == "check_ids") return RunCheck(call);
     if (FindWord("find_keys admit_keys take_renewed", call.action) >= 0) return RunKeyMap(call, on);
   }
   return InvalidArgument("There is no action \"", call.action, "\".");

@@ -10,13 +10,15 @@ namespace {
 template <bool kDots>
 class BagKernel : public DeviceKernel {
  public:
-  using DeviceKernel::DeviceKernel;
+  explicit BagKernel(tensorflow::OpKernelConstruction* context) : DeviceKernel(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("T", &table_type_));
+  }
 
   absl::Status Run(OpKernelContext* context, Device& device) override {
     LockedVariables variables("table", /*exclusive=*/false);
     if (input_type(0) == tensorflow::DT_RESOURCE) {
       TF_RETURN_IF_ERROR(variables.Lock(context, 1));
-      TF_RETURN_IF_ERROR(CheckDType("table", variables[0].dtype(), output_type(0)));
+      TF_RETURN_IF_ERROR(CheckDType("table", variables[0].dtype(), table_type_));
     }
     Array arrays[4];
     for (int i = 0; i < 4; ++i) {
@@ -37,15 +39,22 @@ class BagKernel : public DeviceKernel {
     TF_RETURN_IF_ERROR(AllocateOutput(context, kDots ? indices.shape : pooled, &output));
     if (kDots && job.ids == 0) return absl::OkStatus();
     job.pooled = kDots ? last.buffer : ToBuffer(*output);
+    TF_RETURN_IF_ERROR(ToAbsl(CheckPooledDType("Treal", job.pooled.dtype, table.buffer.dtype)));
     if (kDots) job.dots = ToBuffer(*output);
     return device.Run(job);
   }
+
+ private:
+  tensorflow::DataType table_type_;
 };
 
 [[maybe_unused]] const bool kRegistered = [] {
   RegisterKernels("TensorSumBags", "T", "", Create<BagKernel<false>>);
   RegisterKernels("ResourceSumBags", "T", "table", Create<BagKernel<false>>);
   RegisterKernels("TensorDotBags", "T", "", Create<BagKernel<true>>);
+  RegisterKernels("TensorSumBagsV2", "T", "", Create<BagKernel<false>>);
+  RegisterKernels("ResourceSumBagsV2", "T", "table", Create<BagKernel<false>>);
+  RegisterKernels("TensorDotBagsV2", "T", "", Create<BagKernel<true>>);
   return true;
 }();
 

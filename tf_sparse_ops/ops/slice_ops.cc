@@ -225,7 +225,7 @@ void RegisterCatchUp() {
                .SetShapeFn([](auto* c) { return OutputRegion(c, VariableShape(c, 0), 8); }));
 }
 
-OpDefBuilder BagOp(const char* name, const char* table, absl::string_view summary) {
+OpDefBuilder BagOp(const std::string& name, const char* table, absl::string_view summary) {
   return OpDefBuilder(name)
       .Input(table)
       .Input("indices: Tindices")
@@ -254,20 +254,22 @@ absl::Status OutputRowPerBag(InferenceContext* c, ShapeHandle table) {
   return absl::OkStatus();
 }
 
-void RegisterBags() {
-  Register(BagOp("TensorSumBags", "table: T",
+// `pooled` names the type of the array that has a row for each bag.
+void RegisterBags(const std::string& suffix, const std::string& pooled) {
+  Register(BagOp("TensorSumBags" + suffix, "table: T",
                  "Sums the rows of each bag, times `weights` unless that is empty.")
                .Input("weights: Treal")
-               .Output("output: T")
+               .Output("output: " + pooled)
                .SetShapeFn([](auto* c) { return OutputRowPerBag(c, c->input(0)); }));
-  Register(BagOp("ResourceSumBags", "table: resource",
-                 "`TensorSumBags` on a variable, which it neither copies nor holds on to.")
-               .Input("weights: Treal")
-               .Output("output: T")
-               .SetShapeFn([](auto* c) { return OutputRowPerBag(c, VariableShape(c, 0)); }));
-  Register(BagOp("TensorDotBags", "table: T",
+  Register(
+      BagOp("ResourceSumBags" + suffix, "table: resource",
+            "`TensorSumBags" + suffix + "` on a variable, which it neither copies nor holds on to.")
+          .Input("weights: Treal")
+          .Output("output: " + pooled)
+          .SetShapeFn([](auto* c) { return OutputRowPerBag(c, VariableShape(c, 0)); }));
+  Register(BagOp("TensorDotBags" + suffix, "table: T",
                  "For each id, the dot product of its row and its bag's `grad`.")
-               .Input("grad: T")
+               .Input("grad: " + pooled)
                .Output("output: Treal")
                .SetShapeFn([](InferenceContext* c) {
                  c->set_output(0, c->input(1));
@@ -302,7 +304,8 @@ updates: For each update, the name of a rule and then fields such as `var=0` or 
   }
   RegisterReadsAndWrites();
   RegisterCatchUp();
-  RegisterBags();
+  RegisterBags("", "T");
+  RegisterBags("V2", "Treal");
   RegisterUpdateMany();
   return true;
 }();

@@ -138,7 +138,8 @@ def make_job(
         elif rng.integers(2):
             tensors["weights"] = _fill(rng, shape[:1], -1, 1, arithmetic)
     if rule is None or rule.gradient:
-        tensors["grad"] = _fill(rng, dense, -scale, scale, companion if rule else own)
+        has_companion = rule or name in (SUM_BAGS, DOT_BAGS)
+        tensors["grad"] = _fill(rng, dense, -scale, scale, companion if has_companion else own)
     if rule is None:
         return Job(name, tensors, region.slices, region.axis)
 

@@ -40,7 +40,6 @@ class Bags:
         return rows if self.weights is None else widen(rows) * self.weights[:, None]
 
     def sum_rows(self, rows: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        """A row for each bag, from one for each id."""
+        """A row for each bag, from one for each id. The sums of 16-bit rows are float32."""
         terms = widen(rows) if self.weights is None else widen(rows) * self.weights[:, None]
-        sums = tf.math.unsorted_segment_sum(terms, self.bag_of(ids), tf.size(self.splits) - 1)
-        return tf.cast(sums, rows.dtype)
+        return tf.math.unsorted_segment_sum(terms, self.bag_of(ids), tf.size(self.splits) - 1)

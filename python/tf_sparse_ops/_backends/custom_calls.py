@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import calls, id_padding, stablehlo
+from tf_sparse_ops._backends import calls, id_checks, id_padding, stablehlo
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import FLOAT_TYPES, arithmetic_type
 from tf_sparse_ops._backends.interface import WriteMode
@@ -42,13 +43,13 @@ class CustomCalls(Portable):
         return calls.run(updates, self._launch, self)
 
     def _launch(self, updates: list[Update]) -> Op:
-        call = calls.Call(updates, skips_bad_ids=True)  # As XLA's own gather and scatter do.
+        call = calls.Call(updates, skips_bad_ids=True)  # `id_checks` has seen the ids.
         values = stablehlo.call(
             "update",
             "\n".join(call.lines),
             list(map(_whole, call.variables)),
-            # No line names the reads. They are operands so that the call comes after them.
-            [*call.inputs, *ordering.take_reads(call.variables)],
+            # No line names the reads and checks. They are operands so that the call follows them.
+            [*call.inputs, *ordering.take_reads(call.variables), *_checks()],
             platform=self.platform,
             writes=True,
         )
@@ -62,11 +63,26 @@ class CustomCalls(Portable):
     def write(
         self, view: View, value: tf.Tensor, mode: WriteMode = "set", *, repeats_agree: bool = False
     ) -> Op:
+        for false in id_checks.so_far():
+            value = tf.where(false, tf.zeros_like(value), value)
         if mode == "set" or not view.region.may_repeat or view.dtype not in FLOAT_TYPES:
             return super().write(view, value, mode, repeats_agree=repeats_agree)
         # XLA would sum the repeats by a slow sort.
         rule = Rule("Add" if mode == "add" else "Subtract", {})
         return self._launch([Update(rule, view, gradient=tf.ensure_shape(value, view.shape))])
+
+    def after_checks(
+        self, checks: Sequence[Op], counters: Sequence[View]
+    ) -> contextlib.AbstractContextManager[object]:
+        # Ids that were checked in a branch or an inner function carry that check with them.
+        if ids := [one for one in checks if isinstance(one, tf.Tensor) and one.dtype.is_integer]:
+            id_checks.wait_for(ordering.false_after(ids))
+        for false in id_checks.so_far():
+            for view in counters:
+                tf.raw_ops.AssignAddVariableOp(
+                    resource=view.handle, value=tf.cast(false, view.dtype)
+                )
+        return super().after_checks(checks, counters)
 
     def preview(self, update: Update) -> tf.Tensor:
         call, rows = calls.Call([update], skips_bad_ids=True), update.variable.at(update.ids)
@@ -86,7 +102,9 @@ class CustomCalls(Portable):
     def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
         inputs = [table, ids.values, bags.splits, bags.weights_or_empty(table.dtype)]
         inputs.append(bags.splits[1:])  # Only for its length, which is the number of bags.
-        return self._read("sum_bags", inputs, table.dtype, [(4, 0), (0, 1)], source)
+        return self._read(
+            "sum_bags", inputs, arithmetic_type(table.dtype), [(4, 0), (0, 1)], source
+        )
 
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
@@ -113,13 +131,13 @@ class CustomCalls(Portable):
         return ordering.note_read(source, result)
 
     def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:
-        padded, count = _with_count(keys)
+        padded, count = id_padding.with_count(keys)
         size = (2, 0) if padded.shape[0] is None else padded.shape[0]
         (rows,) = self._on_keys("find_keys", key_map, Policy(), [count, padded], [size])
         return _like(keys, ordering.note_read(key_map.view, rows))
 
     def admit_keys(self, key_map: KeyMap, keys: tf.Tensor, policy: Policy) -> Admission:
-        padded, count = _with_count(keys)
+        padded, count = id_padding.with_count(keys)
         size = (2, 0) if padded.shape[0] is None else padded.shape[0]
         rows, fresh, due = self._on_keys(
             "admit_keys", key_map, policy, [count, padded], [size, size, 1]
@@ -155,7 +173,7 @@ class CustomCalls(Portable):
             action,
             " ".join(map(str, numbers)),
             [_whole(view)],
-            [*inputs, *ordering.take_reads([view] * writes)],
+            [*inputs, *ordering.take_reads([view]), *_checks()] if writes else inputs,
             platform=self.platform,
             writes=writes,
             outputs=[(tf.int64, [size]) for size in sizes],
@@ -165,12 +183,9 @@ class CustomCalls(Portable):
         return results[writes:]
 
 
-def _with_count(keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The keys in a fixed length, and how many there are. No value could stand for padding."""
-    count = tf.size(keys, tf.int64)[None]
-    if id_padding.is_needed(keys):
-        return id_padding.pad_ids(keys).ids, count
-    return id_padding.with_known_size(keys), count
+def _checks() -> list[tf.Tensor]:
+    """Operands that make a call follow the checks of ids. The handler takes no booleans."""
+    return [tf.cast(false, tf.int32) for false in id_checks.so_far()]
 
 
 def _like(keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_padding
+from tf_sparse_ops._backends import id_checks, id_padding
 from tf_sparse_ops._backends.arrays import gather_along, move_axis
+from tf_sparse_ops._backends.dtypes import widen
 from tf_sparse_ops._geometry import numpy_keys
 from tf_sparse_ops._geometry.region import GATHERED, Region
 from tf_sparse_ops._geometry.sizes import along, as_shape, count_up, sizes_of
@@ -45,7 +46,7 @@ def from_end(ids: tf.Tensor, size: int) -> tf.Tensor:
 def checked(ids: tf.Tensor, size: int, device: str = "") -> tf.Tensor:
     """`ids`, after an error for one out of range if the ops would raise it on `device`."""
     if xla_names.in_xla():
-        return ids
+        return id_checks.under_xla(ids, size, device)
     ids = tf.cast(ids, tf.int64) if has_gpu() else ids
     with tf.device(device) if device else contextlib.nullcontext():
         return library.load().check_slice_indices(ids, limit=size)
@@ -102,8 +103,8 @@ def locate(listed: range | tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
 def segment_sum(values: tf.Tensor, ids: tf.Tensor, count: int | tf.Tensor, axis: int) -> tf.Tensor:
     """Sums `values` along `axis` into `count` places, dropping ids that are out of range."""
     if xla_names.in_xla():
-        sums = tf.math.unsorted_segment_sum(move_axis(values, axis, 0), ids, count)
-        return move_axis(sums, 0, axis)
+        sums = tf.math.unsorted_segment_sum(move_axis(widen(values), axis, 0), ids, count)
+        return move_axis(tf.cast(sums, values.dtype), 0, axis)
     sizes = sizes_of(values)
     sizes[axis] = count
     with tf.device("/CPU:0"):
@@ -136,10 +137,13 @@ def rows_of(region: Region) -> tf.Tensor:
     return as_vector(region.ranges[0])
 
 
-def take(region: Region, ids: tf.Tensor, axis: int = 0, *, skips_bad_ids: bool = False) -> Region:
+def take(
+    region: Region, ids: tf.Tensor, axis: int = 0, *, skips_bad_ids: bool = False, device: str = ""
+) -> Region:
     """The part of a static `region` that `tf.gather(..., ids, axis=axis)` would give.
 
     With `skips_bad_ids`, ids out of range stand for nothing, and XLA must know their number.
+    `device` is that of the variable, if the region is of one.
     """
     if ids.shape.rank is None or ids.shape.as_list().count(None) > 1:
         raise ValueError(
@@ -149,7 +153,7 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, skips_bad_ids: bool =
     size, parent_axis, hull = region.shape[axis], region.axes[axis], region
     shape = (*region.shape[:axis], *ids.shape, *region.shape[axis + 1 :])
     ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
-    padding = None
+    ids, padding = ids if skips_bad_ids else id_checks.under_xla(ids, size, device), None
     if id_padding.is_needed(ids) and not skips_bad_ids and 0 not in shape:
         padding = id_padding.pad_ids(ids, (*region.shape[:axis], None, *region.shape[axis + 1 :]))
         ids = padding.ids
@@ -157,7 +161,7 @@ def take(region: Region, ids: tf.Tensor, axis: int = 0, *, skips_bad_ids: bool =
         ids = id_padding.with_known_size(ids)
 
     def mapped(to_points: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        wide = tf.cast(ids if skips_bad_ids else checked(ids, size), tf.int64)
+        wide = tf.cast(ids if skips_bad_ids or xla_names.in_xla() else checked(ids, size), tf.int64)
         inside = (wide >= 0) & (wide < size)
         return to_points(tf.where(inside, wide, 0), inside)
 

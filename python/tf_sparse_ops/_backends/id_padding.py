@@ -32,6 +32,12 @@ def pad_ids(ids: tf.Tensor, shape: Shape = (None,)) -> Padding:
     return Padding(ids, tf.where(tf.range(tf.size(stored)) < count, stored, -1), count, shape)
 
 
+def with_count(vector: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A vector in a fixed length, and its true length, for where -1 cannot stand for padding."""
+    fixed = pad_ids(vector).ids if is_needed(vector) else with_known_size(vector)
+    return fixed, tf.size(vector, tf.int64)[None]
+
+
 def pad_values(values: tf.Tensor, padding: Padding) -> tf.Tensor:
     """`values`, followed by zeros."""
     values = reshape(values, padding.shape)
@@ -107,10 +113,12 @@ def without_padding(
     transform: Transform, values: tf.Tensor, real: tf.Tensor, axis: int
 ) -> tf.Tensor:
     """Shows `transform` only the `real` entries of `axis`. The others come back arbitrary."""
-    if not in_xla():
-        return transform(values)
     room, ones = tf.size(real), tf.cast(real, tf.int32)
     places = tf.cumsum(ones, exclusive=True)
+    if not in_xla():
+        shown = transform(tf.gather(values, tf.where(real)[:, 0], axis=axis))
+        widths = [[0, int(other == axis)] for other in range(values.shape.rank)]
+        return tf.gather(tf.pad(shown, widths), places, axis=axis)
     order = tf.math.unsorted_segment_sum(tf.range(room) * ones, places, room)
     packed = gather_along(values, order, axis)
     first = gen_xla_ops.xla_set_dynamic_dimension_size(packed, axis, tf.reduce_sum(ones))

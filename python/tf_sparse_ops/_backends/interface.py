@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
@@ -59,13 +60,25 @@ class Backend(abc.ABC):
     def update(self, updates: Sequence[Update]) -> Op:
         """Runs the updates, with the result that they would have one after another."""
 
+    def after_checks(
+        self, checks: Sequence[Op], counters: Sequence[View]
+    ) -> contextlib.AbstractContextManager[object]:
+        """A scope in which nothing is written unless all `checks` have passed.
+
+        That holds for our own writes, and for stock ops that depend on one of the `counters`.
+        """
+        return tf.control_dependencies([tf.group(checks)])
+
     @abc.abstractmethod
     def preview(self, update: Update) -> tf.Tensor:
         """The values that a catch-up would give its rows. Nothing is written."""
 
     @abc.abstractmethod
     def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
-        """The weighted sum of each bag's rows. `table` was read from `source`, or is like it."""
+        """The weighted sum of each bag's rows, in the table's arithmetic type.
+
+        `table` was read from `source`, or is like it.
+        """
 
     @abc.abstractmethod
     def read_bags(self, view: View, ids: Ids, bags: Bags) -> tf.Tensor | None:
@@ -78,7 +91,10 @@ class Backend(abc.ABC):
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
     ) -> tf.Tensor:
-        """For each id, the dot product of its row with its bag's row of `values`."""
+        """For each id, the dot product of its row with its bag's row of `values`.
+
+        Those and the result have the table's arithmetic type.
+        """
 
     @abc.abstractmethod
     def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:

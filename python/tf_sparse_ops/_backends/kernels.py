@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import calls, linear
 from tf_sparse_ops._backends.bags import Bags
-from tf_sparse_ops._backends.dtypes import arithmetic_type, from_reals, to_reals
+from tf_sparse_ops._backends.dtypes import from_reals, to_reals
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
 from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
@@ -84,13 +84,13 @@ class Kernels(Backend):
     def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
         weights = bags.weights_or_empty(table.dtype)
         with tf.device(source.handle.device):  # Such as a server, which must not send its table.
-            return library.load().tensor_sum_bags(
+            return library.load().tensor_sum_bags_v2(
                 table, ids.values, bags.splits, weights, _policy(ids)
             )
 
     def read_bags(self, view: View, ids: Ids, bags: Bags) -> tf.Tensor:
         weights = bags.weights_or_empty(view.dtype)
-        return library.load().resource_sum_bags(
+        return library.load().resource_sum_bags_v2(
             view.handle, ids.values, bags.splits, weights, view.dtype, _policy(ids)
         )
 
@@ -98,8 +98,8 @@ class Kernels(Backend):
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
     ) -> tf.Tensor:
         with tf.device(source.handle.device):
-            return library.load().tensor_dot_bags(
-                table, ids.values, bags.splits, values, arithmetic_type(table.dtype), _policy(ids)
+            return library.load().tensor_dot_bags_v2(
+                table, ids.values, bags.splits, values, _policy(ids)
             )
 
     def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:

@@ -57,6 +57,15 @@ def _alias(position: int, results: int) -> str:
     )
 
 
+def _layouts(ranks: Sequence[int]) -> str:
+    """Row-major order for arrays of these ranks. XLA would otherwise pick any order it likes."""
+    orders = [str(list(range(rank))[::-1]) if rank else "" for rank in ranks]
+    each = (
+        f"dense<{order}> : tensor<{rank}xindex>" for order, rank in zip(orders, ranks, strict=True)
+    )
+    return f"[{', '.join(each)}]"
+
+
 def call(
     action: str,
     text: str,
@@ -84,7 +93,7 @@ def call(
     config = f'action = "{action}", text = "{escaped}", variables = {len(variables)} : i64'
     attributes = ["api_version = 4 : i32", f"backend_config = {{{config}}}"]
     attributes.append(f"output_operand_aliases = [{', '.join(aliases)}]")
-    lines = []
+    lines, ranks = [], [operand.shape.rank for operand in operands]
     if "?" in result_types:  # XLA finds such sizes when it compiles, from operands that hold them.
         places = list(range(len(names), len(names) + len(results)))
         attributes.append(
@@ -93,6 +102,9 @@ def call(
         for i, (_, sizes) in enumerate(results):
             lines += _shape_ops(f"%shape{i}", sizes, types)
             names, types = [*names, f"%shape{i}"], [*types, f"tensor<{len(sizes)}xi32>"]
+            ranks.append(1)
+    attributes.append(f"operand_layouts = {_layouts(ranks)}")
+    attributes.append(f"result_layouts = {_layouts([len(sizes) for _, sizes in results])}")
     lines += [
         f"%y:{len(results)} = stablehlo.custom_call @tf_sparse_ops({', '.join(names)})"
         f" {{{', '.join(attributes)}}} : ({', '.join(types)}) -> ({result_types})",

@@ -55,7 +55,13 @@ class View:
         """The part that `ids` selects, or all of it."""
         if ids is None:
             return self
-        region = id_ops.take(self.region, ids.values, ids.axis, skips_bad_ids=ids.skips_bad_ids)
+        region = id_ops.take(
+            self.region,
+            ids.values,
+            ids.axis,
+            skips_bad_ids=ids.skips_bad_ids,
+            device=self.handle.device,
+        )
         return dataclasses.replace(self, region=region)
 
     def as_reals(self) -> View:

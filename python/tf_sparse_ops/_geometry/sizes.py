@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 Shape: TypeAlias = tuple[Any, ...]  # Integers, and None for a size known only at run time.
+Given = TypeVar("Given")
 
 
 def for_the_host() -> contextlib.AbstractContextManager[object]:
@@ -58,3 +60,8 @@ def reshape(tensor: tf.Tensor, shape: Sequence[int | tf.Tensor | None]) -> tf.Te
 def along(vector: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
     """`vector`, shaped to broadcast along `axis`."""
     return reshape(vector, [1] * axis + sizes_of(vector) + [1] * (rank - axis - 1))
+
+
+def plain_int(value: Given) -> Given | int:
+    """`value`, as a Python integer if it is one of NumPy's, which Keras often refuses."""
+    return int(value) if isinstance(value, np.integer) else value

@@ -7,7 +7,6 @@ import math
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops, id_padding, shape_checks
-from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import as_shape, reshape
 from tf_sparse_ops._gradients import recording, stand_ins, transfers
@@ -71,9 +70,11 @@ def cut(
 def _as_piece(term: Term, region: Region) -> Piece | tf.Tensor:
     if not isinstance(term, tf.IndexedSlices):
         return term
-    rows, whole = Rows.of(term, region.parent_shape), Region.whole(region.parent_shape)
-    taken = id_ops.take(whole, rows.ids.values, skips_bad_ids=rows.ids.skips_bad_ids)
-    return Piece(taken, rows.values)
+    shape = region.parent_shape
+    form = stand_ins.form_behind(term, shape) or Rows.of(term, shape, skips_bad_ids=True)
+    rows = form.to_rows()
+    taken = id_ops.take(Region.whole(shape), rows.ids.values, skips_bad_ids=True)
+    return Piece(taken, tf.cast(rows.values, term.dtype))
 
 
 def _part_of(
@@ -113,7 +114,8 @@ def _why_whole(tensor: tf.Tensor) -> Cost | None:
         return Cost("Its gradient is summed in a loop.", "Unroll the loop, if it is short.")
     return Cost(
         f"Its gradient comes out of {tensor.op.type}, of which this part cannot be computed alone.",
-        "Train whole rows or columns, or see the manual's list of the ops that can be cut.",
+        "Use the weight through the ops that can be cut, which the manual lists under 'Part-sized "
+        "gradients'. A use in a tf.cond or an inner tf.function must move out of it.",
     )
 
 
@@ -133,12 +135,5 @@ def _rows_in(pieces: list[Piece], region: Region) -> tf.IndexedSlices:
         places.append(id_ops.locate(region.coordinates(0), piece.region.ids()))
         moved = transfers.transfer_rows(piece.values, piece.region, region)
         values.append(reshape(moved, (None, *region.shape[1:])))
-    ids = Ids(tf.concat(places, 0), skips_bad_ids=True)
-    rows = Rows(tf.concat(values, 0), ids)
-
-    def listing() -> tuple[tf.Tensor, tf.Tensor]:
-        # Other optimizers need the rows outside the slice removed, which makes a GPU wait.
-        inside = tf.where(ids.values >= 0)[:, 0]
-        return tf.gather(rows.values, inside), tf.gather(ids.values, inside)
-
-    return stand_ins.standing_for(rows, listing, region.shape)
+    rows = Rows.skipping(tf.concat(values, 0), tf.concat(places, 0), region.shape[0] or 0)
+    return stand_ins.standing_for(rows, region.shape, rows.values.dtype)

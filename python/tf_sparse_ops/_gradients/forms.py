@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops, id_padding, shape_checks
+from tf_sparse_ops._backends import id_checks, id_ops, id_padding, shape_checks
 from tf_sparse_ops._backends.arrays import move_axis
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, widen
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids, View
-from tf_sparse_ops._geometry.sizes import as_shape, reshape
+from tf_sparse_ops._geometry.sizes import along, as_shape, reshape
 from tf_sparse_ops._private.aliases import Transform
 
 # What replicas send to each other, which is gradients in any nest, and
@@ -49,8 +49,10 @@ class Gradient(abc.ABC):
     def checks(self, shape: Sequence[int], device: str) -> list[tf.Tensor]:
         """What raises if the gradient does not fit a variable of `shape` on `device`."""
         ids = self.ids
-        if ids is None or ids.skips_bad_ids:
+        if ids is None:
             return [self.values]
+        if ids.skips_bad_ids:
+            return [self.values, ids.values]
         return [self.values, id_ops.checked(ids.values, shape[ids.axis], device)]
 
     def squared_norm(self) -> tf.Tensor:
@@ -83,33 +85,59 @@ class Dense(Gradient):
 
 @dataclasses.dataclass(frozen=True)
 class Rows(Gradient):
-    """`values` belongs at `ids`. The values of a repeated id add up."""
+    """`values` belongs at `ids`. The values of a repeated id add up.
+
+    The values of a skipped id are zeros, so that no norm, sum or check needs to know of such ids.
+    """
 
     values: tf.Tensor
     ids: Ids
 
     @staticmethod
-    def of(gradient: tf.IndexedSlices, shape: Sequence[int]) -> Rows:
+    def skipping(values: tf.Tensor, ids: tf.Tensor, size: int) -> Rows:
+        """The gradient in which an id that is not below `size` stands for nothing."""
+        inside = along((ids >= 0) & (ids < size), 0, values.shape.rank)
+        return Rows(
+            tf.where(inside, values, tf.zeros((), values.dtype)), Ids(ids, skips_bad_ids=True)
+        )
+
+    @staticmethod
+    def of(
+        gradient: tf.IndexedSlices, shape: Sequence[int], *, skips_bad_ids: bool = False
+    ) -> Rows:
         """Checks a gradient for a variable of `shape`, and flattens any nesting."""
         values, ids = gradient.values, id_ops.as_ids(gradient.indices)
         while isinstance(values, tf.IndexedSlices):
             values, ids = values.values, tf.gather(ids, values.indices)
         if not shape:
             raise shape_checks.bad_input("A scalar variable cannot take an IndexedSlices gradient.")
-        return Rows.along(0, tf.convert_to_tensor(values), ids, shape)
+        return Rows.along(0, tf.convert_to_tensor(values), ids, shape, skips_bad_ids=skips_bad_ids)
 
     @staticmethod
-    def along(axis: int, values: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]) -> Rows:
+    def along(
+        axis: int,
+        values: tf.Tensor,
+        ids: tf.Tensor,
+        shape: Sequence[int],
+        *,
+        skips_bad_ids: bool = False,
+    ) -> Rows:
         """Checks and flattens what `tf.gather(..., ids, axis=axis)` gives for `shape`."""
         values = shape_checks.one_per_id(values, ids, shape[:axis], shape[axis + 1 :])
         ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
         flat = (*shape[:axis], ids.shape[0], *shape[axis + 1 :])
         if not id_padding.is_needed(ids):
             values = id_padding.with_known_size(reshape(values, flat), axis)
-            return Rows(values, Ids(id_padding.with_known_size(ids), axis))
+            return Rows(values, Ids(id_padding.with_known_size(ids), axis, skips_bad_ids))
+        if not skips_bad_ids:  # Later, a bad id could not be told from the padding.
+            ids = id_checks.under_xla(ids, shape[axis])
         padding = id_padding.pad_ids(ids, flat)
         ids = id_padding.ids_if_matching(padding.ids, values, padding)
         return Rows(id_padding.pad_values(values, padding), Ids(ids, axis, skips_bad_ids=True))
+
+    def to_rows(self) -> Rows:
+        """Itself, since it has a row for each id."""
+        return self
 
     def map(self, transform: Transform) -> Rows:
         return Rows(transform(self.values), self.ids)
@@ -124,9 +152,8 @@ class Rows(Gradient):
         sizes.insert(0, sizes.pop(axis))
 
         def receive(total: tf.IndexedSlices) -> Rows:
-            rows = Rows.of(total, sizes)
-            ids = Ids(rows.ids.values, axis, rows.ids.skips_bad_ids or self.ids.skips_bad_ids)
-            return Rows(move_axis(rows.values, 0, axis), ids)
+            rows = Rows.of(total, sizes, skips_bad_ids=self.ids.skips_bad_ids)
+            return Rows(move_axis(rows.values, 0, axis), dataclasses.replace(rows.ids, axis=axis))
 
         values, ids = move_axis(self.values, axis, 0), tf.cast(self.ids.values, tf.int64)
         return tf.IndexedSlices(values, ids, tf.constant(sizes, tf.int64)), receive
@@ -134,11 +161,18 @@ class Rows(Gradient):
 
 @dataclasses.dataclass(frozen=True)
 class Bagged(Gradient):
-    """`values` has a row for each bag, which belongs at each of its ids, times that id's weight."""
+    """`values` has a row for each bag, which belongs at each of its ids, times that id's weight.
+
+    Only a kernel, which passes over skipped ids, may read `values`. All else takes `to_rows`.
+
+    Attributes:
+        size: How many rows the table has.
+    """
 
     values: tf.Tensor
     ids: Ids
     bags: Bags
+    size: int
 
     @staticmethod
     def joined(parts: Sequence[Bagged]) -> Bagged:
@@ -149,7 +183,12 @@ class Bagged(Gradient):
         weights = tf.concat([part._weights() for part in parts], 0) if weighted else None
         values = tf.concat([part.values for part in parts], 0)
         skips = any(part.ids.skips_bad_ids for part in parts)
-        return Bagged(values, Ids(tf.concat(ids, 0), skips_bad_ids=skips), _bags(lengths, weights))
+        return Bagged(
+            values,
+            Ids(tf.concat(ids, 0), skips_bad_ids=skips),
+            _bags(lengths, weights),
+            parts[0].size,
+        )
 
     def _lengths(self) -> tf.Tensor:
         """The size of each bag. Any padding goes to the last."""
@@ -164,10 +203,13 @@ class Bagged(Gradient):
 
     def to_rows(self) -> Rows:
         """The same gradient with a row for each id."""
-        return Rows(self.bags.to_rows(self.values, self.ids.values), self.ids)
+        values = self.bags.to_rows(self.values, self.ids.values)
+        if self.ids.skips_bad_ids:
+            return Rows.skipping(values, self.ids.values, self.size)
+        return Rows(values, self.ids)
 
     def map(self, transform: Transform) -> Bagged:
-        return Bagged(transform(self.values), self.ids, self.bags)
+        return dataclasses.replace(self, values=transform(self.values))
 
     def summed(self) -> Rows:
         return self.to_rows().summed()
@@ -178,7 +220,7 @@ class Bagged(Gradient):
             by_bag, by_id = totals
             weights = None if self.bags.weights is None else by_id.values
             ids = dataclasses.replace(self.ids, values=by_id.indices)
-            return Bagged(by_bag.values, ids, _bags(by_bag.indices, weights))
+            return Bagged(by_bag.values, ids, _bags(by_bag.indices, weights), self.size)
 
         by_bag = tf.IndexedSlices(self.values, self._lengths(), as_shape(shape, tf.int64))
         ids = tf.cast(self.ids.values, tf.int64)

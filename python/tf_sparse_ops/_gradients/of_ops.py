@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops._backends.dtypes import widen
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import GATHERED, Region, ranges_from_bounds, region_attrs
 from tf_sparse_ops._gradients import recording
@@ -90,7 +91,7 @@ def _pooling_of(op: tf.Operation) -> Pooling:
 
 def _sum_bags_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradient | None]:
     pooling, table, weights = _pooling_of(op), op.inputs[0], op.inputs[3]
-    grad = tf.convert_to_tensor(grad)
+    grad = widen(tf.convert_to_tensor(grad))
     if weights.shape == [0]:
         return [pooling.table_gradient(grad, None), None, None, None]
     table = pooling.source.read_parent() if table.dtype == tf.resource else table
@@ -99,7 +100,9 @@ def _sum_bags_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradien
 
 def _dot_bags_gradient(op: tf.Operation, grad: TapeGradient) -> list[TapeGradient | None]:
     pooling, grad = _pooling_of(op), tf.convert_to_tensor(grad)
-    return [pooling.table_gradient(op.inputs[3], grad), None, None, pooling.sum(op.inputs[0], grad)]
+    table, values = op.inputs[0], op.inputs[3]
+    for_values = tf.cast(pooling.sum(table, grad), values.dtype)
+    return [pooling.table_gradient(widen(values), grad), None, None, for_values]
 
 
 def _register() -> None:
@@ -109,13 +112,14 @@ def _register() -> None:
         tf_names.register_read_only_resource_op(name)
     tf.RegisterGradient("TensorSliceRead")(_tensor_read_gradient)
     tf.RegisterGradient("TensorSliceScatter")(_scatter_gradient)
-    tf.RegisterGradient("TensorSumBags")(_sum_bags_gradient)
-    tf.RegisterGradient("ResourceSumBags")(_sum_bags_gradient)
-    tf.RegisterGradient("TensorDotBags")(_dot_bags_gradient)
+    for version in ("", "V2"):
+        tf.RegisterGradient("TensorSumBags" + version)(_sum_bags_gradient)
+        tf.RegisterGradient("ResourceSumBags" + version)(_sum_bags_gradient)
+        tf.RegisterGradient("TensorDotBags" + version)(_dot_bags_gradient)
     for name in dir(library.load()):
         if name.startswith(("ResourceSlice", "CheckSlice", "KeyMap")) and name not in reads:
             tf.no_gradient(name)
-    for name in ("KeyMapFind", "ResourceSumBags"):
+    for name in ("KeyMapFind", "ResourceSumBags", "ResourceSumBagsV2"):
         tf_names.register_read_only_resource_op(name)
 
 

@@ -2,6 +2,8 @@
 
 The sum is linear in the table and in the weights. Its gradient for the weights is a dot product for
 each id, which is linear in the table and in the bags' gradient. Each is the other's derivative.
+
+Beside a 16-bit table, the sums and their gradient are float32.
 """
 
 from __future__ import annotations
@@ -91,19 +93,9 @@ class Pooling:
 
     def table_gradient(self, grad: tf.Tensor, weights: tf.Tensor | None) -> tf.IndexedSlices:
         """From `grad`, which has a row for each bag."""
-        form, shape = Bagged(grad, self.ids, Bags(self.splits, weights)), self.source.shape
-
-        def listing() -> tuple[tf.Tensor, tf.Tensor]:
-            ids, rows = self.ids.values, tf.cast(form.to_rows().values, grad.dtype)
-            if not self.ids.skips_bad_ids:
-                return rows, ids
-            # The others add zeros to a row of the batch, so that a lazy optimizer moves no more.
-            inside = (ids >= 0) & (ids < shape[0])
-            spare = tf.maximum(tf.reduce_max(tf.where(inside, ids, tf.zeros((), ids.dtype))), 0)
-            rows = tf.where(inside[:, None], rows, tf.zeros((), rows.dtype))
-            return rows, tf.where(inside, ids, spare)
-
-        return stand_ins.standing_for(form, listing, shape)
+        shape = self.source.region.parent_shape
+        form = Bagged(grad, self.ids, Bags(self.splits, weights), shape[0])
+        return stand_ins.standing_for(form, shape, self.source.dtype)
 
 
 def _factors(table: tf.Tensor, weights: tf.Tensor | None) -> list[tf.Tensor]:

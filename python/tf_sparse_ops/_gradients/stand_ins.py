@@ -2,29 +2,45 @@
 
 The ordinary values are computed only if something uses them. The cheaper form holds only while
 they are unchanged, so a gradient that a user has changed is never mistaken for it.
+
+The ordinary values leave out the ids that the form skips. So whatever adds, scales or checks them,
+and any optimizer that applies them, meets only real rows.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.sizes import as_shape
 from tf_sparse_ops._gradients import terms
-from tf_sparse_ops._gradients.forms import Bagged, Gradient, Rows
+from tf_sparse_ops._gradients.forms import Bagged, Rows
 from tf_sparse_ops._private import tf_names
 
-Listing = Callable[[], tuple[tf.Tensor, tf.Tensor]]  # Gives the ordinary values and indices.
+
+def _listing(form: Rows | Bagged, size: int, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+    """The ordinary values and indices. To leave out skipped ids makes a GPU wait."""
+    rows = form.to_rows()
+    values, ids = tf.cast(rows.values, dtype), rows.ids.values
+    if not rows.ids.skips_bad_ids:
+        return values, ids
+    inside = tf.where((ids >= 0) & (ids < size))[:, 0]
+    return tf.gather(values, inside), tf.gather(ids, inside)
 
 
 class _Lazy(tf.IndexedSlices):
     """The eager stand-in. A graph needs none, since it drops what is not used."""
 
-    def __init__(self, form: Gradient, listing: Listing, shape: Sequence[int]) -> None:
-        self._form, self._sizes = form, tuple(shape)
-        self._listing, self._dense_shape = functools.cache(listing), as_shape(shape)
+    def __init__(self, form: Rows | Bagged, shape: Sequence[int], dtype: tf.DType) -> None:
+        self._form, self._sizes, self._dense_shape = form, tuple(shape), as_shape(shape)
+        self._dtype, self._listing = dtype, functools.cache(lambda: _listing(form, shape[0], dtype))
+
+    @property
+    def dtype(self) -> tf.DType:
+        """That of the values, which are not computed for the sake of it."""
+        return self.values.dtype if "_values" in vars(self) else self._dtype
 
     @functools.cached_property
     def _values(self) -> tf.Tensor:
@@ -37,17 +53,19 @@ class _Lazy(tf.IndexedSlices):
             return self._listing()[1]
 
 
-def standing_for(form: Gradient, listing: Listing, shape: Sequence[int]) -> tf.IndexedSlices:
-    """The gradient that `listing` gives for a variable of `shape`, and that `form` equals."""
+def standing_for(form: Rows | Bagged, shape: Sequence[int], dtype: tf.DType) -> tf.IndexedSlices:
+    """The gradient that equals `form`, for a variable of `shape` and `dtype`."""
     if tf.executing_eagerly() and not tf_names.could_possibly_record():
-        return _Lazy(form, listing, shape)
-    values, ids = listing()
+        return _Lazy(form, shape, dtype)
+    values, ids = _listing(form, shape[0], dtype)
     ids = tf.identity(ids)  # The note needs ids of its own.
     ids._tso_form = (values, form, tuple(shape))
     return tf.IndexedSlices(values, ids, as_shape(shape))
 
 
-def form_behind(gradient: tf.IndexedSlices, shape: Sequence[int] | None = None) -> Gradient | None:
+def form_behind(
+    gradient: tf.IndexedSlices, shape: Sequence[int] | None = None
+) -> Rows | Bagged | None:
     """The cheaper form, if `gradient` stands for one, and is for a variable of `shape` if given."""
     if isinstance(gradient, _Lazy) and not {"_values", "_indices"} & vars(gradient).keys():
         return gradient._form if shape is None or gradient._sizes == tuple(shape) else None
@@ -60,6 +78,6 @@ def form_behind(gradient: tf.IndexedSlices, shape: Sequence[int] | None = None) 
     return Bagged.joined(bagged) if bagged and len(bagged) == len(parts) else None
 
 
-def sparse_form(gradient: tf.IndexedSlices, shape: Sequence[int]) -> Gradient:
+def sparse_form(gradient: tf.IndexedSlices, shape: Sequence[int]) -> Rows | Bagged:
     """The cheapest form of the checked gradient for a variable of `shape`."""
     return form_behind(gradient, shape) or Rows.of(gradient, shape)

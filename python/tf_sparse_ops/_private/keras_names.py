@@ -23,6 +23,15 @@ __all__ = ["KerasVariable", "in_stateless_scope", "in_symbolic_scope"]
 Store: TypeAlias = Any  # An entry of a Keras file, which acts as a dict of arrays.
 
 
+def check_backend() -> None:
+    """Raises unless the variables of Keras are TensorFlow's."""
+    if (name := keras.backend.backend()) != "tensorflow":
+        raise RuntimeError(
+            f'Keras runs on its "{name}" back end, but tf_sparse_ops needs TensorFlow. Set the '
+            "environment variable KERAS_BACKEND=tensorflow before you import Keras."
+        )
+
+
 def table_weight(layer: keras.layers.Embedding) -> keras.Variable:
     """The weight that holds the table. With LoRA, `layer.embeddings` is a sum and not a weight."""
     return layer._embeddings

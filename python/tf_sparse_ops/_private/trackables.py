@@ -86,3 +86,8 @@ def write_plain_object(proto: Any) -> None:
     proto.user_object.CopyFrom(
         saved_object_graph_pb2.SavedUserObject(identifier="_generic_user_object", version=version)
     )
+
+
+def track(owner: Trackable, name: str, child: Trackable) -> None:
+    """Makes checkpoints of `owner` hold `child`, under the edge `name`."""
+    owner._track_trackable(child, name, overwrite=True)

@@ -41,7 +41,8 @@ class Keys:
         layout: That of the map.
         policy: How keys are admitted.
         ownership: Which optimizer resets the rows.
-        mode_was_unsaid: Whether the last lookup under a tape did not say if it was for training.
+        mode_was_unsaid: Whether the last gradient came through a lookup that was not told if it
+            was for training.
     """
 
     def __init__(

@@ -8,11 +8,12 @@ import re
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._private import model_names, tf_names
+from tf_sparse_ops._private import keras_names, model_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._variables.core import weight_of
+from tf_sparse_ops.optimizers._plan import how_to_train
 
 
 def path_of(weight: AnyVariable) -> str:
@@ -24,6 +25,8 @@ def weights_of(model: Model) -> list[AnyVariable]:
     """The weights that hold numbers, without metrics, in an order that freezing does not change."""
     if not hasattr(model, "trainable_weights"):
         raise TypeError(f"model must be a Keras model, but is of type {type(model).__name__}.")
+    if isinstance(model, keras.Layer):
+        keras_names.check_backend()
     metrics = {id(variable) for metric in model.metrics for variable in metric.variables}
     weights = {
         id(weight_of(weight)): weight_of(weight)
@@ -74,7 +77,7 @@ def matching(model: Model, pattern: str | re.Pattern[str]) -> list[AnyVariable]:
     if not any(id(weight) in trainable for weight in found):
         raise ValueError(
             f"{text!r} matches only weights that are not trainable, such as {path_of(found[0])}. "
-            "Make that weight's layer trainable; only the slice will change."
+            + how_to_train(found[0])
         )
     return [weight for weight in found if id(weight) in trainable]
 

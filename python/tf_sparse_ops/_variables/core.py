@@ -20,7 +20,7 @@ from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._gradients import cutting, recording
-from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Op, TapeGradient, Value
 from tf_sparse_ops._variables import pending, scatters, selections
 from tf_sparse_ops._variables.selections import Moving, Selection
@@ -48,8 +48,10 @@ def makes_ops(method: Method) -> Method:
 def storage_of(parent: AnyVariable) -> tf.Variable:
     """The TensorFlow variable that stores the values of `parent`."""
     variable = tf_names.stored(parent)
-    if isinstance(parent, keras.Variable) and variable is None:
-        raise ValueError(f"{parent.path} has no value yet. Build its layer first.")
+    if isinstance(parent, keras.Variable):
+        keras_names.check_backend()
+        if variable is None:
+            raise ValueError(f"{parent.path} has no value yet. Build its layer first.")
     if isinstance(variable, tf_names.AggregatingVariable):
         variable = variable.get()
     if not isinstance(variable, tf.Variable | tf_names.ShardedVariable):

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from tf_sparse_ops._backends import id_ops
+from tf_sparse_ops._backends import id_checks, id_ops
 from tf_sparse_ops._backends.arrays import from_box, to_box
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry import numpy_keys
@@ -85,13 +85,16 @@ class VariableMethods(SliceCore):
         """The given rows of the slice. This is what `tf.gather` calls."""
         ids = id_ops.as_ids(indices)
         if self._moving is not None or ids.shape.rank is None or list(ids.shape).count(None) > 1:
-            return tf.gather(self.read_value(), ids)
+            values = self.read_value()
+            return tf.gather(values, id_checks.under_xla(ids, tf.shape(values)[0], self.device))
         return self._read(self._elements().at(Ids(ids)))
 
     @makes_ops
     def gather_nd(self, indices: Value, name: str | None = None) -> tf.Tensor:
         """The same as `tf.gather_nd`."""
-        return tf.gather_nd(self.read_value(), indices, name=name)
+        values = self.read_value()
+        points = id_checks.points_under_xla(id_ops.as_ids(indices), tf.shape(values), self.device)
+        return tf.gather_nd(values, points, name=name)
 
     @makes_ops
     def __getitem__(self, key: Key) -> tf.Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_sparse_ops import _backends
-from tf_sparse_ops._backends import id_ops, id_padding, shape_checks
+from tf_sparse_ops._backends import id_checks, id_ops, id_padding, shape_checks
 from tf_sparse_ops._backends.arrays import move_axis
 from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._geometry.sizes import count_up, reshape
@@ -57,6 +57,7 @@ def in_batches(view: View, delta: tf.IndexedSlices) -> Write:
 def at_points(view: View, indices: Value, values: Value) -> Write:
     """For the elements at the coordinates `indices`."""
     places, points = places_of(view), id_ops.as_ids(indices)
+    points = id_checks.points_under_xla(points, tf.shape(places), view.handle.device)
     sizes = tf.shape(places, points.dtype)[: tf.shape(points)[-1]]
     inside = tf.reduce_all((points >= 0) & (points < sizes), axis=-1)
     return at_places(view, _or_nothing(tf.gather_nd(places, points), inside), values)
@@ -101,6 +102,7 @@ def _parts(view: View, delta: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
 def _places_at(view: View, ids: tf.Tensor, batch_dims: int = 0) -> tf.Tensor:
     """`tf.gather` of `places_of`. Where that does not raise, a bad id gives -1."""
     places = places_of(view)
+    ids = id_checks.under_xla(ids, tf.shape(places)[batch_dims], view.handle.device)
     inside = (ids >= 0) & (ids < tf.shape(places, ids.dtype)[batch_dims])
     return _or_nothing(tf.gather(places, ids, batch_dims=batch_dims), inside)
 

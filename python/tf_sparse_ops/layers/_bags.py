@@ -57,20 +57,25 @@ class FlatBags:
             else dataclasses.replace(bags, weights=tf.cast(bags.weights, dtype))
         )
 
+    def weights_of(self, present: tf.Tensor | None) -> tf.Tensor | None:
+        """The weights, with zero for a value that is not `present`, whatever it was given."""
+        if self.weights is None or present is None:
+            return self.weights
+        return tf.where(present, self.weights, tf.zeros((), self.weights.dtype))
+
     def combine(self, sums: tf.Tensor, combiner: str, present: tf.Tensor | None) -> tf.Tensor:
         """The layer's result, from each bag's weighted sum. Only `present` values count."""
         if combiner != "sum":
-            dtype = tf.float64 if sums.dtype == tf.float64 else tf.float32
-            if self.weights is None and present is None:
-                totals = tf.cast(self.splits[1:] - self.splits[:-1], dtype)
+            shares = self.weights_of(present)
+            if shares is None and present is None:
+                totals = tf.cast(self.splits[1:] - self.splits[:-1], sums.dtype)
             else:
-                shares = 1 if present is None else tf.cast(present, dtype)
-                shares *= 1 if self.weights is None else self.weights
+                shares = tf.cast(present if shares is None else shares, sums.dtype)
                 totals = self.totals(shares if combiner == "mean" else shares * shares)
             empty = tf.equal(totals, 0)  # These give zeros, and a finite gradient.
             totals = tf.where(empty, tf.ones_like(totals), totals)
             scales = 1 / totals if combiner == "mean" else tf.math.rsqrt(totals)
-            sums = tf.cast(sums, dtype) * tf.where(empty, tf.zeros_like(scales), scales)[:, None]
+            sums = sums * tf.where(empty, tf.zeros_like(scales), scales)[:, None]
         return reshape(sums, [*self.outer, sums.shape[-1]])
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import key_maps
+from tf_sparse_ops._backends import key_maps, linear
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.key_maps import Layout, Policy
@@ -49,8 +49,9 @@ def _check_size(name: str, value: object, limit: int) -> None:
 class DynamicEmbedding(keras.layers.Layer):
     """Gives each int64 or string key a row of its own when training first sees it.
 
-    A key without a row reads as zeros. Outside training, nothing changes. Train the layer with an
-    optimizer of `tf_sparse_ops.optimizers`, which gives a row's new owner fresh state.
+    A key without a row reads as zeros, and does not count in a mean. Outside training, nothing
+    changes. Train the layer with an optimizer of `tf_sparse_ops.optimizers`, which gives a row's
+    new owner fresh state.
 
     >>> layer = tso.layers.DynamicEmbedding(1000, 2, embeddings_initializer="ones")
     >>> _ = layer(tf.constant(["cat", "dog", "cat"]), training=True)
@@ -82,6 +83,7 @@ class DynamicEmbedding(keras.layers.Layer):
         embeddings_initializer: str | keras.Initializer = "uniform",
         **kwargs: Any,
     ) -> None:
+        keras_names.check_backend()
         _check_size("capacity", capacity, 2**31)
         _check_size("output_dim", output_dim, 2**31)
         _check_size("min_count", min_count, 2**24)
@@ -150,8 +152,6 @@ class DynamicEmbedding(keras.layers.Layer):
         if tf.is_tensor(training):
             raise TypeError("training must be a Python bool, but is a tensor.")
         admits = bool(training and self.trainable and self.embeddings.trainable)
-        if tf_names.could_possibly_record():
-            self._keys.mode_was_unsaid = training is None
         if self.combiner is None and (weights is not None or isinstance(keys, tf.SparseTensor)):
             raise ValueError("Weights and sparse keys need a combiner, but this layer has none.")
         if self.combiner is None and isinstance(keys, tf.RaggedTensor):
@@ -160,12 +160,16 @@ class DynamicEmbedding(keras.layers.Layer):
         keys = keys if is_uneven else _as_keys(keys)
         batch = tf.reshape(keys, [-1]) if self.combiner is None else keys
         flat = FlatBags.of(batch, weights, arithmetic_type(self.variable_dtype))
-        sums = self._sum(_as_keys(flat.values), Bags(flat.splits, flat.weights), admits=admits)
+        sums, present = self._sum(_as_keys(flat.values), flat, admits=admits)
+        if tf_names.could_possibly_record():
+            self._keys.mode_was_unsaid = False
+            sums = self._reported_in_gradient(sums) if training is None else sums
         if self.combiner is None:
             return tf.cast(reshape(sums, [*sizes_of(keys), self.output_dim]), self.compute_dtype)
-        return tf.cast(flat.combine(sums, self.combiner, None), self.compute_dtype)
+        return tf.cast(flat.combine(sums, self.combiner, present), self.compute_dtype)
 
-    def _sum(self, keys: tf.Tensor, bags: Bags, *, admits: bool) -> tf.Tensor:
+    def _sum(self, keys: tf.Tensor, flat: FlatBags, *, admits: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        """The weighted sum of each bag, and which of the keys have a row."""
         if keras_names.in_stateless_scope() or trackables.in_save_context():
             if admits and not keras_names.in_symbolic_scope():
                 raise ValueError(
@@ -173,15 +177,33 @@ class DynamicEmbedding(keras.layers.Layer):
                     "or stateless_call cannot do. Call it outside of those, or not in training."
                 )
             rows = key_maps.find_in(tf.convert_to_tensor(self.key_map), self._keys.layout, keys)
+            present = rows >= 0
             values = tf.gather(tf.convert_to_tensor(self.embeddings), tf.maximum(rows, 0))
-            values = tf.where(rows[:, None] >= 0, values, tf.zeros((), values.dtype))
-            return bags.sum_rows(values, rows)
+            values = tf.where(present[:, None], values, tf.zeros((), values.dtype))
+            return Bags(flat.splits, flat.weights_of(present)).sum_rows(values, rows), present
         is_recorded = tf_names.could_possibly_record()
         rows = self._keys.admit(keys, hold=is_recorded) if admits else self._keys.find(keys)
+        present = rows >= 0
+        bags = Bags(flat.splits, flat.weights_of(present))
         sums = sum_bags(self.embeddings, Ids(rows, skips_bad_ids=True), bags)
         if admits and not is_recorded and not tf.executing_eagerly():
-            return self._checked_in_gradient(sums, keys, rows)
-        return sums
+            sums = self._checked_in_gradient(sums, keys, rows)
+        return sums, present
+
+    def _reported_in_gradient(self, sums: tf.Tensor) -> tf.Tensor:
+        """Tells the optimizer if a gradient comes through a lookup that was not told its mode.
+
+        That happens after all lookups of a step, so their order does not matter.
+        """
+
+        def report(gradient: tf.Tensor) -> tf.Tensor:
+            self._keys.mode_was_unsaid = True
+            return gradient
+
+        with tf_names.stop_recording():
+            same = tf.identity(sums)
+        linear.record(same, sums, linear.Derivatives(tf.identity, report))
+        return same
 
     def _checked_in_gradient(self, sums: tf.Tensor, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """A function that was traced without a tape holds no keys, but may be differentiated."""

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops
+from tf_sparse_ops._backends import id_checks, id_ops
+from tf_sparse_ops._geometry.sizes import plain_int
 from tf_sparse_ops._private import keras_names, trackables
 from tf_sparse_ops._tables.exact import ExactTable
 from tf_sparse_ops._tables.table import table_of
@@ -42,6 +43,10 @@ class Embedding(keras.layers.Embedding):
         **kwargs: The other arguments of `keras.layers.Embedding`.
     """
 
+    def __init__(self, input_dim: int, output_dim: int, *args: Any, **kwargs: Any) -> None:
+        keras_names.check_backend()
+        super().__init__(plain_int(input_dim), plain_int(output_dim), *args, **kwargs)
+
     def build(self, input_shape: Any = None) -> None:
         """Creates the table."""
         if self.built:
@@ -63,7 +68,7 @@ class Embedding(keras.layers.Embedding):
             or trackables.in_save_context()
             or isinstance(inputs, tf.SparseTensor)
         ):
-            return super().call(inputs)
+            return super().call(self._checked(inputs))
         if isinstance(inputs, tf.RaggedTensor):
             return inputs.with_flat_values(self.call(inputs.flat_values))
         ids = tf.convert_to_tensor(inputs)
@@ -72,3 +77,15 @@ class Embedding(keras.layers.Embedding):
         rows = tf.reshape(rows, tf.concat([tf.shape(ids), [self.output_dim]], 0))
         rows.set_shape(ids.shape.concatenate([self.output_dim]))
         return tf.cast(rows, self.compute_dtype)
+
+    def quantized_call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().quantized_call(self._checked(inputs), *args, **kwargs)
+
+    def _checked(self, inputs: Any) -> Any:
+        """`inputs` for the stock lookup, which under XLA would take a bad id for the nearest."""
+        if isinstance(inputs, tf.RaggedTensor):
+            return inputs.with_flat_values(self._checked(inputs.flat_values))
+        if not isinstance(inputs, tf.Tensor):
+            return inputs
+        ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
+        return id_checks.under_xla(id_ops.from_end(ids, self.input_dim), self.input_dim)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_ops, id_padding
+from tf_sparse_ops._backends import id_checks, id_ops, id_padding
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._geometry.sizes import plain_int
 from tf_sparse_ops._gradients.pooling import Pooling
 from tf_sparse_ops._private import keras_names, tf_names, trackables
 from tf_sparse_ops._private.keras_names import Store
@@ -23,7 +25,9 @@ _NO_LORA = "A table in several shards cannot have a LoRA."
 
 def sum_bags(weight: keras.Variable, ids: Ids, bags: Bags) -> tf.Tensor:
     """The weighted sum of each bag's rows of `weight`, by the fused lookup."""
-    weights = bags.weights
+    weights, device = bags.weights, replicas.local(weight).device
+    if not ids.skips_bad_ids:
+        ids = Ids(id_checks.under_xla(ids.values, weight.shape[0], device))
     if id_padding.is_needed(ids.values):
         padding = id_padding.pad_ids(ids.values)
         ids = Ids(padding.ids, skips_bad_ids=True)
@@ -72,14 +76,15 @@ class EmbeddingBag(keras.layers.Embedding):
         shards: int = 1,
         **kwargs: Any,
     ) -> None:
+        keras_names.check_backend()
         check_combiner(combiner)
-        if not isinstance(shards, int) or not 1 <= shards <= input_dim:
+        if not isinstance(shards, int | np.integer) or not 1 <= shards <= input_dim:
             raise ValueError(f"shards = {shards!r}, but it must be from 1 to input_dim.")
         if shards > 1 and kwargs.get("lora_rank"):
             raise ValueError(_NO_LORA)
         initial = kwargs.pop("weights", None)
-        super().__init__(input_dim, output_dim, **kwargs)
-        self.combiner, self.shards, self.supports_masking = combiner, shards, False
+        super().__init__(*map(plain_int, (input_dim, output_dim)), **kwargs)
+        self.combiner, self.shards, self.supports_masking = combiner, int(shards), False
         if initial is not None:
             self.build()
             (table,) = initial if isinstance(initial, list) and len(initial) == 1 else [initial]
@@ -113,7 +118,7 @@ class EmbeddingBag(keras.layers.Embedding):
             super().build(ids_shape)
             share_table(self)
             return
-        options = ("embeddings_regularizer", "embeddings_constraint")
+        options = ("embeddings_regularizer", "embeddings_constraint", "quantization_config")
         self._parts = []
         for number, rows in enumerate(self._ranges()):
             part = EmbeddingBag(
@@ -123,16 +128,21 @@ class EmbeddingBag(keras.layers.Embedding):
                 dtype=self.dtype_policy,
                 name=f"shard_{number}",
                 trainable=self.trainable,
-                **{name: getattr(self, name) for name in options},
+                **{name: getattr(self, name) for name in options if hasattr(self, name)},
             )
             part.build()
             self._parts.append(part)
+            trackables.track(self, part.name, part)  # A checkpoint does not follow the list.
         self.built = True
 
     def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
         """Quantizes the table, as the stock layer does. Lookups are then no longer fused."""
         if self.shards == 1:
             super().quantize(mode, type_check and type(self) is not EmbeddingBag, **options)
+        elif not self.built:
+            raise ValueError(f"{self.name} has no table to quantize yet. Call its build first.")
+        for part in getattr(self, "_parts", []):
+            part.quantize(mode, **options)
 
     def quantized_call(self, ids: Batch, weights: Batch | None = None) -> tf.Tensor:
         return self.call(ids, weights)
@@ -147,8 +157,9 @@ class EmbeddingBag(keras.layers.Embedding):
         """
         flat = FlatBags.of(ids, weights, arithmetic_type(self.variable_dtype))
         values = flat.values if flat.values.dtype.is_integer else tf.cast(flat.values, tf.int32)
-        values, bags = id_ops.as_ids(values, "ids"), Bags(flat.splits, flat.weights)
+        values = id_ops.as_ids(values, "ids")
         present = tf.not_equal(values, 0) if self.mask_zero else None
+        bags = Bags(flat.splits, flat.weights_of(present))
         if self.shards == 1 and present is None:
             sums = self._sum(Ids(values), bags)
         else:
@@ -169,11 +180,14 @@ class EmbeddingBag(keras.layers.Embedding):
         is_stock = self.lora_enabled or self.quantization_mode is not None
         if not (is_stock or keras_names.in_stateless_scope() or trackables.in_save_context()):
             return sum_bags(self.embeddings, ids, bags)
+        if not ids.skips_bad_ids:
+            ids = Ids(id_checks.under_xla(ids.values, self.input_dim))
         inside = (ids.values >= 0) & (ids.values < self.input_dim)
         # The stock lookup would count a negative id from the end.
         spare = tf.constant(0 if ids.skips_bad_ids else self.input_dim, ids.values.dtype)
         look_up = super().call if self.quantization_mode is None else super().quantized_call
-        rows = tf.cast(look_up(tf.where(inside, ids.values, spare)), self.variable_dtype)
+        rows = look_up(tf.where(inside, ids.values, spare))
+        rows = tf.cast(rows, arithmetic_type(self.variable_dtype))
         return bags.sum_rows(tf.where(inside[:, None], rows, tf.zeros((), rows.dtype)), ids.values)
 
     def compute_mask(self, ids: Batch, mask: Any = None) -> None:
@@ -194,7 +208,11 @@ class EmbeddingBag(keras.layers.Embedding):
             super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"combiner": self.combiner, "shards": self.shards}
+        config = super().get_config() | {"combiner": self.combiner, "shards": self.shards}
+        for part in getattr(self, "_parts", [])[:1]:  # A model quantizes the shards themselves.
+            own = part.get_config()
+            config |= {name: own[name] for name in own.keys() & {"dtype", "quantization_config"}}
+        return config
 
 
 def _reseeded(initializer: keras.Initializer, number: int) -> keras.Initializer:

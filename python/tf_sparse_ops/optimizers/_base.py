@@ -13,16 +13,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops import _backends
 from tf_sparse_ops._backends.dtypes import arithmetic_type, real_shape, widen
 from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._geometry.sizes import plain_int
 from tf_sparse_ops._gradients import forms
 from tf_sparse_ops._gradients.forms import Gradient
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import OptimizerState, label
 from tf_sparse_ops._tables.keys import keys_of
-from tf_sparse_ops._variables import pending, replicas
+from tf_sparse_ops._variables import access, pending, replicas
 from tf_sparse_ops._variables.core import SliceCore, moving_of
 from tf_sparse_ops.optimizers import _eager_ids, _preparation, _refusals, _resetting, _table_costs
 from tf_sparse_ops.optimizers._accumulation import Accumulator
@@ -78,7 +80,7 @@ class FusedOptimizer(KeepsState, Continues):
         track_changes: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **{name: plain_int(value) for name, value in kwargs.items()})
         self._state = State()
         self.rounding, self.seed, self.track_changes = rounding, seed, track_changes
 
@@ -88,7 +90,7 @@ class FusedOptimizer(KeepsState, Continues):
         return super().get_config() | {k: v for k, v in own.items() if v != _OWN_DEFAULTS[k]}
 
     def __setattr__(self, name: str, value: object) -> None:
-        value = int(value) if isinstance(value, np.integer) else value
+        value = plain_int(value)
         if name == "rounding" and value not in ("nearest", "stochastic"):
             raise ValueError(f'rounding = {value!r}, but it must be "nearest" or "stochastic".')
         if name == "seed" and not isinstance(value, int | None):
@@ -244,7 +246,7 @@ class FusedOptimizer(KeepsState, Continues):
             if gradient.ids is not None or not is_known:
                 checks += gradient.checks(one.variable.shape, replicas.local(one.variable).device)
         calls = OptimizerState(self).calls
-        with tf.control_dependencies([tf.group(checks)]):
+        with _backends.after_checks(checks, [access.place_of(calls)]):
             if keyed := [one for one in self._state.trained.values() if one.keys is not None]:
                 steps = self.gradient_accumulation_steps
                 is_due = tf.equal((replicas.read(calls) + 1) % steps, 0) if steps else True

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from tf_sparse_ops._private import patches, tf_names, trackables
+from tf_sparse_ops._private import keras_names, patches, tf_names, trackables
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import Store, label
 from tf_sparse_ops._private.trackables import SavedObject
@@ -49,6 +49,7 @@ class KeepsState(keras.optimizers.Optimizer):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        keras_names.check_backend()
         super().__init__(*args, **kwargs)
         self._records = _Records()
         self._records.marker.optimizer = self

@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._backends.dtypes import to_reals
-from tf_sparse_ops._gradients import stand_ins
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import Store
@@ -83,7 +82,7 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
         def values(grad: TapeGradient | None) -> tf.Tensor | None:
             if isinstance(grad, tf.IndexedSlices):
-                return values((stand_ins.form_behind(grad) or grad).values)
+                return values(grad.values)
             return None if grad is None else to_reals(tf.convert_to_tensor(grad))
 
         finite = super().check_finite([values(grad) for grad in grads])

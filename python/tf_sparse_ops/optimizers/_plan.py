@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_ops._backends.dtypes import is_trainable
 from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._gradients import stand_ins, terms
@@ -91,7 +92,7 @@ class Plan:
             if key not in known:
                 raise ValueError(
                     f"{part.name} is a slice of {label(weight_of(part))}, which the model does not "
-                    "train. Make that weight's layer trainable; only the slice will change."
+                    f"train. {how_to_train(weight_of(part))}"
                 )
         for weight in weights:
             if keys_of(weight) is not None and not plan.parts(weight):
@@ -120,6 +121,18 @@ class Plan:
             if not isinstance(grad, tf.IndexedSlices) and not grad.shape.is_fully_defined():
                 checks += [cut for cut in cuts if isinstance(cut, tf.Tensor)]  # They check it.
         return parts, variables, checks
+
+
+def how_to_train(weight: AnyVariable) -> str:
+    """What a user must do so that a model comes to train `weight`."""
+    if not is_trainable(weight.dtype):
+        return (
+            f"It has dtype {tf.as_dtype(weight.dtype).name}, which no optimizer can train. Train "
+            "a model that is not quantized, and quantize it afterwards."
+        )
+    if not tf_names.stored(weight).trainable:
+        return "Its layer made it as not trainable, so it gets no gradient. Leave it out."
+    return "Set `trainable` to True on that weight and on its layer; only the slice will change."
 
 
 def overlap(group: list[SliceVariable]) -> tuple[int, int] | None:

@@ -96,7 +96,7 @@ class Portable(Backend):
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
     ) -> tf.Tensor:
         products = widen(self._rows(table, ids, source)) * tf.gather(
-            widen(values), bags.bag_of(ids.values)
+            values, bags.bag_of(ids.values)
         )
         return ordering.note_read(source, tf.reduce_sum(products, 1))
 

@@ -109,7 +109,7 @@ def _request_for(region: Region) -> tuple[Request, tf.Tensor | None]:
             columns = tuple(region.indices.reshape(-1, len(axes)).T)
         else:
             ids = region.ids()
-            if len(axes) == 1 and not (region.skips_bad_ids or region.is_static):
+            if len(axes) == 1 and not (region.skips_bad_ids or region.is_static or region.padding):
                 ids = id_ops.checked(ids, shape[axes[0]])
             ids = tf.reshape(tf.cast(ids, tf.int64), [-1, len(axes)])
             if not region.is_static:

@@ -1,0 +1,67 @@
+"""Makes an id that is out of range an error under XLA, wherever XLA may call our CPU kernels.
+
+XLA's gather and scatter never raise, so a call of ours checks the ids before they get any padding.
+XLA ignores control dependencies and writes in place. So each check gives a False, and the writes
+that must not happen after a failed check take that as an operand.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_sparse_ops._backends import id_padding, stablehlo, xla_setting
+from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private.xla_names import in_xla
+
+
+def under_xla(ids: tf.Tensor, size: int | tf.Tensor, device: str = "") -> tf.Tensor:
+    """`ids`, after an error for one that is not below `size`. Outside XLA this does nothing.
+
+    `device` is that of the variable which the ids select from.
+    """
+    if not in_xla() or xla_setting.kernel_device([device]) != "CPU":
+        return ids
+    done = tf_names.kept_by_graph("checked ids")
+    limit = size.ref() if tf.is_tensor(size) else size
+    if (ids.ref(), limit) not in done:
+        passed = ids + tf.cast(_check(tf.reshape(ids, [-1]), size), ids.dtype)
+        done[ids.ref(), limit] = done[passed.ref(), limit] = passed
+    return done[ids.ref(), limit]
+
+
+def points_under_xla(points: tf.Tensor, sizes: tf.Tensor, device: str = "") -> tf.Tensor:
+    """The same for coordinates along the last axis, into an array whose shape is `sizes`."""
+    if not in_xla() or not points.shape.rank or not points.shape[-1]:
+        return points
+    columns = enumerate(tf.unstack(points, axis=-1))
+    return tf.stack([under_xla(column, sizes[axis], device) for axis, column in columns], -1)
+
+
+def _check(ids: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
+    fixed, count = id_padding.with_count(ids)
+    numbers = tf.concat([count, tf.cast(tf.convert_to_tensor([size]), tf.int64)], 0)
+    (zero,) = stablehlo.call(
+        "check_ids",
+        "",
+        [],
+        [fixed, numbers],
+        platform="CPU",
+        writes=False,
+        outputs=[(tf.int64, [1])],
+    )
+    wait_for(failed := tf.not_equal(zero[0], 0))
+    return failed
+
+
+def wait_for(false: tf.Tensor) -> None:
+    """Makes our later writes in the graph that is being traced follow a scalar False."""
+    kept = tf_names.kept_by_graph("checks")
+    kept["false"] = functools.reduce(tf.logical_or, kept.values(), false)
+
+
+def so_far() -> Sequence[tf.Tensor]:
+    """A False that follows all checks in the graph that is being traced. Empty if there is none."""
+    return list(tf_names.kept_by_graph("checks").values())
