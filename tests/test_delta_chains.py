@@ -1,7 +1,7 @@
 """Deltas of an optimizer with `track_changes`, against the trainer's own bits."""
 
 import os
-import pathlib
+import threading
 
 import keras
 import numpy as np
@@ -10,7 +10,7 @@ import tensorflow as tf
 from support import assert_same_bits, random
 
 import tf_sparse_ops as tso
-from tf_sparse_ops._tuning import chains, delta_file
+from tf_sparse_ops._tuning import delta_file
 
 ROWS = 5000
 LAYERS = {
@@ -38,7 +38,9 @@ def train(model, *batches):
 
 
 def rows_in(path):
-    return delta_file.read(path).entries[0].region.indices.tolist()
+    """Those of the first weight."""
+    regions = [entry.region for entry in delta_file.read(path).entries if entry.weight == 0]
+    return [row for region in regions for row in region.indices.tolist()]
 
 
 def assert_serves_as(copy, trainer):
@@ -92,15 +94,15 @@ def test_one_out_of_order_is_refused_even_if_it_has_the_same_rows(tmp_path):
     assert_serves_as(copy, trainer)
 
 
-@pytest.mark.parametrize("failing", ["fsync", "replace"])
+@pytest.mark.parametrize("failing", ["fsync", "rename"])
 def test_a_save_that_fails_loses_no_change_and_leaves_no_file(tmp_path, monkeypatch, failing):
-    def fail(*_):
+    def fail(*_, **__):
         raise KeyboardInterrupt
 
     trainer, path = make(), tmp_path / "delta.h5"
     train(trainer, [1, 2])
     with monkeypatch.context() as patch:
-        patch.setattr(os if failing == "fsync" else pathlib.Path, failing, fail)
+        patch.setattr(os if failing == "fsync" else tf.io.gfile, failing, fail)
         with pytest.raises(KeyboardInterrupt):
             tso.save_delta(trainer, path)
     assert list(tmp_path.iterdir()) == []
@@ -145,35 +147,242 @@ def test_writes_by_hand_and_through_a_moving_set_are_tracked(tmp_path):
     assert rows_in(path) == [5, 9, 70, 71]
 
 
-def test_a_later_save_reads_only_what_changed(tmp_path, monkeypatch):
-    trainer, read = make(), []
-    tso.save_delta(trainer, tmp_path / "first.h5")
-    train(trainer, [1, 4000])
-    stock = chains.read_rows
-    monkeypatch.setattr(
-        chains, "read_rows", lambda w, rows: read.append(len(rows)) or stock(w, rows)
-    )
-    monkeypatch.setattr(
-        type(trainer.weights[0]), "numpy", lambda w: read.append(w.shape[0]) or w.value.numpy()
-    )
-    tso.save_delta(trainer, tmp_path / "second.h5")
-    assert 0 < max(read) <= 4
-    trainer.optimizer._state.changes.cache = None  # As in a new process, which reads all rows.
-    tso.save_delta(trainer, tmp_path / "third.h5")
-    assert max(read) == ROWS
+def ship(trainer, copy, folder):
+    tso.save_delta(trainer, folder / "delta.h5")
+    tso.load_delta(copy, folder / "delta.h5")
+    assert_serves_as(copy, trainer)
+    return sum(entry.values.size for entry in delta_file.read(folder / "delta.h5").entries)
 
 
-def test_it_is_refused_where_every_row_changes():
-    with pytest.raises(ValueError, match="every row changes on every step"):
-        tso.optimizers.Adam(sparse_mode="exact", track_changes=True)
-    for options, cause in [
-        ({"embeddings_regularizer": "l2"}, "its gradient is dense"),
-        ({"embeddings_constraint": keras.constraints.MaxNorm(axis=0)}, "ties its rows"),
-    ]:
-        model = keras.Sequential([keras.Input([]), keras.layers.Embedding(9, 1, **options)])
-        model.compile(tso.optimizers.SGD(track_changes=True), "mse")
-        with pytest.raises(ValueError, match=cause):
-            train(model, [1, 2])
+def restore_the_table_alone(model, folder):
+    other = make()
+    other.weights[0].value[7].assign(tf.ones(4))
+    path = tf.train.Checkpoint(table=other.weights[0]).write(folder / "table")
+    tf.train.Checkpoint(table=model.weights[0]).read(path)
+
+
+def write_to_a_frozen_layer(model, _):
+    model.layers[2].trainable = False
+    model.layers[2].kernel.assign(np.ones((4, 1)))
+
+
+def train_and_freeze(model, _):
+    train(model, [7, 11])
+    model.trainable = False
+
+
+def step_lazy_adam(model, _):
+    gradient = tf.IndexedSlices(tf.ones([1, 4]), tf.constant([7]))
+    tso.compat.LazyAdam(0.1).apply_gradients([(gradient, model.weights[0].value)])
+
+
+def write_to_the_plain_variable(model, _):
+    model.weights[0].value.scatter_add(tf.IndexedSlices(tf.ones([1, 4]), [7]))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        restore_the_table_alone,
+        write_to_a_frozen_layer,
+        train_and_freeze,
+        step_lazy_adam,
+        write_to_the_plain_variable,
+    ],
+)
+def test_every_kind_of_write_reaches_the_copy(tmp_path, write):
+    trainer, copy = make(), make()
+    train(trainer, [1, 2])
+    ship(trainer, copy, tmp_path)
+    write(trainer, tmp_path)
+    assert 0 < ship(trainer, copy, tmp_path) < 50
+
+
+@pytest.mark.parametrize("width", [4, 256], ids=["small", "large"])
+def test_a_weight_that_was_never_trainable_is_shipped_only_when_it_changes(tmp_path, width):
+    def build():
+        table = keras.layers.Embedding(ROWS, width, "ones", trainable=False)
+        head = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input([], dtype="int64"), table, head])
+        model.compile(tso.optimizers.SGD(0.1, track_changes=True), "mse")
+        return model
+
+    def restarted():
+        trainer.save_weights(tmp_path / "m.weights.h5")
+        (model := build()).load_weights(tmp_path / "m.weights.h5")
+        return model
+
+    trainer, copy, whole = build(), build(), ROWS * width * (width == 4)
+    assert ship(trainer, copy, tmp_path) == whole
+    trainer.weights[0].value[7, 0].assign(5.0)
+    assert ship(trainer, copy, tmp_path) == width
+    assert ship(restarted(), copy, tmp_path) == whole
+    trainer.weights[0].value[7, 0].assign(6.0)
+    assert ship(restarted(), copy, tmp_path) == ROWS * width
+
+
+def test_a_slice_of_columns_is_shipped_alone_until_the_rest_changes(tmp_path):
+    trainer, copy = make(), make()
+    slices = [tso.SliceVariable(trainer.weights[0], np.s_[:, 1])]
+    trainer.compile(
+        tso.optimizers.SliceOptimizer(trainer.optimizer, slices, others="freeze"), "mse"
+    )
+    ship(trainer, copy, tmp_path)
+    train(trainer, [1, 2])
+    assert ship(trainer, copy, tmp_path) == ROWS + 8  # And the statistics.
+    trainer.weights[0].value[7, 0].assign(5.0)
+    assert ship(trainer, copy, tmp_path) == ROWS + 4
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        ({}, {"sparse_mode": "exact"}),
+        ({}, {"use_ema": True, "ema_overwrite_frequency": 1}),
+        ({"embeddings_regularizer": "l2"}, {}),
+        ({"embeddings_constraint": keras.constraints.MaxNorm(0.1, axis=0)}, {}),
+    ],
+    ids=str,
+)
+def test_options_under_which_every_row_changes(tmp_path, monkeypatch, layer, options):
+    monkeypatch.setitem(LAYERS, "ours", lambda: tso.layers.Embedding(ROWS, 4, **layer))
+    trainer, copy = make("ours", **options), make("ours")
+    for ids in ([1, 2], [3, 7]):
+        train(trainer, ids)
+        ship(trainer, copy, tmp_path)
+
+
+def test_a_dense_weight_may_be_called_embeddings(tmp_path):
+    class Positions(keras.Layer):
+        def build(self, shape):
+            self.embeddings = self.add_weight(shape[1:], "ones", name="embeddings")
+
+        def call(self, x):
+            return x + self.embeddings
+
+    model = keras.Sequential([keras.Input([3], dtype="int32"), LAYERS["stock"](), Positions()])
+    model.compile(tso.optimizers.SGD(0.1, track_changes=True), "mse")
+    model.train_on_batch(np.ones((1, 3), "int32"), np.zeros((1, 3, 4)))
+    assert (model.get_weights()[1] < 1).all()
+
+
+def test_slices_at_eager_ids_train_alike_with_track_changes():
+    def run(tracks):
+        table = tf.Variable(tf.ones([6, 1]))
+        optimizer = tso.optimizers.SGD(0.1, momentum=0.5, track_changes=tracks)
+        for batch in ([0, 1], [1, 2], [3, 4]):
+            part = tso.SliceVariable(table, indices=tf.constant(batch))
+            optimizer.apply([tf.ones([2, 1])], [part])
+        return table.numpy()
+
+    assert_same_bits(run(True), run(False))
+
+
+def keyed(capacity, width=4, **options):
+    layer = tso.layers.DynamicEmbedding(capacity, width, embeddings_initializer="zeros")
+    model = keras.Sequential([keras.Input([], dtype="int64"), layer])
+    model.compile(tso.optimizers.SGD(**options), "mse", run_eagerly=True)
+    return model, layer
+
+
+def test_keys_that_come_and_go_without_a_change_of_value_are_shipped(tmp_path):
+    (trainer, table), (copy, served) = keyed(3, track_changes=True), keyed(3)
+    empty = trainer.get_weights()
+    ship(trainer, copy, tmp_path)
+    table.insert([0], np.zeros((1, 4)))
+    ship(trainer, copy, tmp_path)
+    assert served.rows_of([0]).numpy().tolist() == [0]
+    trainer.set_weights(empty)
+    ship(trainer, copy, tmp_path)
+    assert (served.size, served.rows_of([0]).numpy().tolist()) == (0, [-1])
+
+
+@pytest.mark.parametrize("tracks", [False, True])
+def test_a_row_that_gets_another_key_from_a_delta_gets_fresh_state(tmp_path, tracks):
+    source, table = keyed(1, 1, track_changes=tracks)
+    source.optimizer.build(source.trainable_weights)
+    table.insert([8], [[5.0]])
+    tso.save_delta(source, tmp_path / "delta.h5")
+    model, _ = keyed(1, 1, learning_rate=0.1, momentum=0.9)
+    model.train_on_batch(np.array([7]), np.full((1, 1), 100.0))
+    tso.load_delta(model, tmp_path / "delta.h5")
+    model.train_on_batch(np.array([8]), np.full((1, 1), 5.0))
+    assert model(np.array([8])).numpy().item() == 5
+
+
+@pytest.mark.parametrize(
+    ("mode", "tracks"),
+    [("eager", True), ("function", True), ("function", False), ("xla", True), ("mirrored", True)],
+)
+def test_a_request_during_a_load_gets_each_keys_own_value(cpu, mirrored, tmp_path, mode, tracks):
+    trainer, table = keyed(256, track_changes=tracks)
+    trainer.optimizer.build(trainer.trainable_weights)
+    with (mirrored if mode == "mirrored" else tf.distribute.get_strategy()).scope():
+        served, _ = keyed(256)
+    paths, always = [tmp_path / f"{number}.h5" for number in range(40)], 256 * 40 + 1
+    for number, path in enumerate(paths):  # Each key's row holds the key.
+        keys = np.arange(256) + 256 * number + 1
+        table.insert(keys, np.repeat(keys[:, None], 4, 1))
+        table.insert(
+            [0] * (number % 2) + [always], np.outer([0] * (number % 2) + [always], [1] * 4)
+        )
+        tso.save_delta(trainer, path)
+    tso.load_delta(served, paths[0])
+    asked, stop, answers = tf.range(1, always + 1, dtype=tf.int64), threading.Event(), []
+    serve = lambda: served(asked)[:, 0]
+    serve = serve if mode == "eager" else tf.function(serve, jit_compile=mode == "xla")
+    serve()
+
+    def requests():
+        while not stop.is_set():
+            got = serve().numpy()
+            answers.append(((got == 0) | (got == asked.numpy())).all() and got[-1] == always)
+
+    (thread := threading.Thread(target=requests)).start()
+    try:
+        for path in paths[1:]:
+            tso.load_delta(served, path)
+    finally:
+        stop.set()
+        thread.join()
+    assert (len(answers) > 10, answers.count(False)) == (True, 0)
+
+
+def test_deltas_that_are_saved_while_another_thread_trains_make_a_chain(tmp_path):
+    trainer, copy, stop = make(), make(), threading.Event()
+    train(trainer, [1, 2])
+
+    def steps():
+        while not stop.is_set():
+            train(trainer, np.random.randint(0, ROWS, 2))
+
+    (thread := threading.Thread(target=steps)).start()
+    try:
+        for _ in range(10):
+            tso.save_delta(trainer, tmp_path / "delta.h5")
+            tso.load_delta(copy, tmp_path / "delta.h5")
+    finally:
+        stop.set()
+        thread.join()
+    ship(trainer, copy, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "int64", "complex128"])
+@pytest.mark.parametrize("shape", [(), (40,), (70, 33), (2, 3, 1100), (3, 0)], ids=str)
+def test_the_hashes_follow_their_formula(dtype, shape):
+    def mix(x):
+        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        return x ^ x >> np.uint64(31)
+
+    values = np.array(100 * random(shape)).astype(dtype)
+    rows = values.reshape(*shape[:1] or [1], -1 if values.size else 0)
+    words = rows.view(f"u{min(values.itemsize, 4)}").astype(np.uint64)
+    expected = words @ (mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1))
+    places = mix(np.arange(len(rows), dtype=np.uint64) + np.uint64(5 << 40))
+    hashes, digest = tso.raw_ops.TensorHashRows(input=values, salt=5 << 40)
+    assert_same_bits(hashes.numpy().view(np.uint64), expected)
+    assert digest.numpy().view(np.uint64) == (mix(expected + places).sum() if values.size else 0)
 
 
 def test_the_first_delta_goes_by_the_values_of_the_model(tmp_path):

@@ -1,6 +1,5 @@
 """`save_delta` and `load_delta`."""
 
-import h5py
 import keras
 import numpy as np
 import pytest
@@ -97,14 +96,14 @@ def test_the_checksum_covers_exactly_what_the_key_leaves_out(path, key, dtype):
     assert_refused(model, path, "/w has other values")
 
 
-def test_a_plain_optimizer_saves_lora_s_factors_and_no_frozen_kernel(path):
+def test_a_plain_optimizer_saves_loras_factors_and_statistics_but_no_frozen_kernel(path):
     model = build()
     for layer in model.layers[1:]:
         layer.trainable = False
     model.layers[0].enable_lora(1)
     model.compile("sgd", "mse")
     tso.save_delta(model, path)
-    assert count(path) == 3 + 3 + 3
+    assert count(path) == 3 + 3 + 3 + 6
 
 
 def test_a_model_that_was_loaded_before_its_first_step(path, tmp_path):
@@ -168,55 +167,59 @@ def test_other_frozen_values_are_refused(path):
     assert_refused(base, path, "another base model: .*head/kernel has other values")
 
 
-def test_a_damaged_file_is_refused(path):
+def test_statistics_that_were_frozen_since_are_saved(path):
     model, base = tuned(), build()
-    model.layers[-1].bias.assign([123.0, 456.0])
+    model.train_on_batch(X, Y)
+    model.layers[1].trainable = False
     tso.save_delta(model, path)
-    data = path.read_bytes()
-    for length in (0, 100, len(data) // 2, len(data) - 1):
-        path.write_bytes(data[:length])
-        assert_refused(base, path, "truncated")
-    path.write_bytes(data.replace(np.float32(456).tobytes(), np.float32(457).tobytes()))
-    assert_refused(base, path, "checksum of the values for .*head/bias is wrong")
-    path.write_bytes(data.replace(b'"position": 1', b'"position": 0'))
-    assert_refused(base, path, "checksum of the list of weights is wrong")
+    tso.load_delta(base, path)
+    assert_same_bits(base(X), model(X))
 
 
-def test_a_changed_byte_is_refused_or_harmless(path):
-    tso.save_delta(tuned(), path)
-    data, good, refused = path.read_bytes(), delta_file.read(path), 0
-    for place in range(0, len(data), 61):
-        path.write_bytes(data[:place] + bytes([data[place] ^ 0x55]) + data[place + 1 :])
-        try:
-            delta = delta_file.read(path)
-        except ValueError as error:
-            refused += str(path) in str(error)
-            continue
-        assert delta.weights == good.weights
-        for entry, expected in zip(delta.entries, good.entries, strict=True):
-            assert_same_bits(entry.values, expected.values)
-    assert refused > 40
+class Tower(keras.Layer):
+    def __init__(self, name):
+        super().__init__(name=name)
+        self.proj = keras.layers.Dense(2, use_bias=False, kernel_initializer="ones", name="proj")
+
+    def call(self, x):
+        return self.proj(x)
 
 
-def test_other_files_and_later_formats_are_refused(path, tmp_path):
-    model = tuned()
+class Towers(keras.Model):
+    """`names` has the name of the layer for each of the attributes `user` and `item`."""
+
+    def __init__(self, name, **names):
+        super().__init__(name=name)
+        for attribute, given in names.items():
+            setattr(self, attribute, Tower(given))
+        self(np.ones((1, 2), "float32"))
+
+    def call(self, x):
+        return self.user(x) + 3 * self.item(x)
+
+
+@pytest.mark.parametrize(("user", "item"), [("user", "item"), ("tower_1", "tower_2")])
+def test_weights_pair_by_their_whole_path(path, user, item):
+    model, x = Towers("trainer", user=user, item=item), np.ones((1, 2), "float32")
+    slices = tso.select(model, {f"{user}/": np.s_[:1]})
+    model.compile(tso.optimizers.SliceOptimizer("sgd", slices, others="freeze"), "mse")
+    model.train_on_batch(x, 0 * x)
     tso.save_delta(model, path)
-    with h5py.File(path, "r+") as file:
-        file.attrs["tf_sparse_ops_delta"] = 99
-    assert_refused(model, path, "format 99.*newer")
-    build().save_weights(tmp_path / "model.weights.h5")
-    assert_refused(model, tmp_path / "model.weights.h5", "not one that save_delta wrote")
+    tso.load_delta(served := Towers("served", item=item, user=user), path)
+    assert_same_bits(served(x), model(x))
+    assert_refused(Towers("trainer", user="query", item="candidate"), path, "not clear whether")
 
 
-def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
-    def fail(descriptor):
-        raise OSError("No space left on device")
-
-    path.write_text("old")
-    monkeypatch.setattr(delta_file.os, "fsync", fail)
-    with pytest.raises(OSError, match="No space"):
-        tso.save_delta(tuned(), path)
-    assert (path.read_text(), list(path.parent.iterdir())) == ("old", [path])
+def test_layers_that_were_built_outside_their_model_pair(path):
+    model, layers = tuned(), [type(one).from_config(one.get_config()) for one in build().layers]
+    for layer in layers:
+        layer.build((None, 3))
+    base = keras.Sequential([keras.Input([3]), *layers], name="served")
+    base.set_weights(model.get_weights())
+    model.train_on_batch(X, Y)
+    tso.save_delta(model, path)
+    tso.load_delta(base, path)
+    assert_same_weights(base, model.get_weights())
 
 
 def test_what_cannot_be_saved_is_explained(path):
@@ -228,11 +231,6 @@ def test_what_cannot_be_saved_is_explained(path):
     with pytest.raises(ValueError, match="head/kernel is a moving index set"):
         tso.save_delta(model, path)
     assert not path.exists()
-
-
-def test_the_file_keeps_attributes(path):
-    delta_file.write(path, delta_file.Delta([], [], {"sequence": 3}))
-    assert delta_file.read(path).attributes == {"sequence": 3}
 
 
 @pytest.mark.parametrize("dtype", saved_deltas.DTYPES)

@@ -1,4 +1,4 @@
-// The ops of a key map. docs/ops.md describes them.
+// The ops of a key map, and the one that hashes rows. docs/ops.md describes them.
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
@@ -63,6 +63,29 @@ TSO_REGISTER_KEY_MAP_OP("KeyMapPlace")
     .Attr("in_waiting_list: bool = false")
     .SetShapeFn(tensorflow::shape_inference::NoOutputs)
     .Doc("Sets the key and the score of some rows, as another map has them.");
+
+TSO_REGISTER_KEY_MAP_OP("KeyMapReplace")
+    .Input("table: resource")
+    .Input("rows: int64")
+    .Input("keys: int64")
+    .Input("scores: int64")
+    .Input("values: T")
+    .Attr("T: {half, bfloat16, float, double}")
+    .SetShapeFn(tensorflow::shape_inference::NoOutputs)
+    .Doc("Sets the key, the score and the values of some rows. No other op sees a part of that.");
+
+REGISTER_OP("TensorHashRows")
+    .Input("input: T")
+    .Input("salt: int64")
+    .Output("hashes: int64")
+    .Output("digest: int64")
+    .Attr("T: type")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Vector(c->UnknownDim()));
+      c->set_output(1, c->Scalar());
+      return absl::OkStatus();
+    })
+    .Doc("Gives a hash of the bits of each row, and a digest of all rows and their positions.");
 
 }  // namespace
 }  // namespace tso

@@ -25,7 +25,7 @@ def under_xla(ids: tf.Tensor, size: int | tf.Tensor, device: str = "") -> tf.Ten
     if not in_xla() or xla_setting.kernel_device([device]) != "CPU":
         return ids
     done = tf_names.kept_by_graph("checked ids")
-    limit = size.ref() if tf.is_tensor(size) else size
+    limit = size.ref() if isinstance(size, tf.Tensor) else size
     if (ids.ref(), limit) not in done:
         passed = ids + tf.cast(_check(tf.reshape(ids, [-1]), size), ids.dtype)
         done[ids.ref(), limit] = done[passed.ref(), limit] = passed

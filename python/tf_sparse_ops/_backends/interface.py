@@ -109,6 +109,15 @@ class Backend(abc.ABC):
         """Shows `visit`, in parts, the rows that have got a new key since the last call."""
 
     @abc.abstractmethod
+    def read_between_writes(
+        self, count: View, read: Callable[[], list[tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        """What `read` gives while no other thread writes.
+
+        Such a writer adds one to the scalar `count` before it starts, and again when it has ended.
+        """
+
+    @abc.abstractmethod
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives
     ) -> tf.Tensor:

@@ -122,6 +122,24 @@ class Kernels(Backend):
             is_due = tf.size(rows) > 0
         self.run_if(is_due, lambda: visit(Ids(rows, skips_bad_ids=True)))
 
+    def read_between_writes(
+        self, count: View, read: Callable[[], list[tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        def attempt(*_: object) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            before = count.read_parent()
+            with tf.control_dependencies([before]):
+                results = read()
+            with tf.control_dependencies(results):
+                after = count.read_parent()
+            return tf.not_equal(after, before - before % 2), results
+
+        def again() -> list[tf.Tensor]:
+            _, results = tf.while_loop(lambda failed, _: failed, attempt, (failed, first))
+            return list(map(tf.stop_gradient, results))
+
+        failed, first = attempt()  # Outside the loop, it keeps its sparse gradient.
+        return tf.cond(failed, again, lambda: first)
+
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives
     ) -> tf.Tensor:

@@ -6,6 +6,7 @@ The map is one int64 vector, which `cpu/key_map.cc` keeps. docs/saving.md descri
 from __future__ import annotations
 
 import dataclasses
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,7 @@ POLICIES = ("none", "lru", "lfu")
 # The places of the header's words.
 TIME, HELD_SINCE, RENEWED, USED, EVICTIONS, WAITING_USED = range(6)
 _HEADER = 8
+Words = TypeVar("Words", tf.Tensor, np.ndarray)
 
 
 def _padded(count: int) -> int:
@@ -44,6 +46,12 @@ class Roster:
     @property
     def end(self) -> int:
         return self.index + _padded(4 * self.rows)
+
+    def split(self, words: Words) -> tuple[Words, Words]:
+        """The key and the score of each row, out of all words of a map."""
+        return words[self.keys : self.keys + self.rows], words[
+            self.scores : self.scores + self.rows
+        ]
 
 
 @dataclasses.dataclass(frozen=True)

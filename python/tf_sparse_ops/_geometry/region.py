@@ -83,6 +83,12 @@ class Region:
         """All of an array."""
         return Region(shape, tuple(map(range, shape)), shape, tuple(range(len(shape))))
 
+    @staticmethod
+    def rows(shape: tuple[int, ...], ids: np.ndarray) -> Region:
+        """Some rows of an array."""
+        ranges, axes = tuple(map(range, shape)), (GATHERED, *range(1, len(shape)))
+        return Region(shape, ranges, (len(ids), *shape[1:]), axes, (0,), ids)
+
     @property
     def is_static(self) -> bool:
         """Whether the region is known without running anything."""
@@ -247,26 +253,28 @@ class Region:
 
     @staticmethod
     def from_config(config: dict[str, Any]) -> Region:
-        """Undoes `to_config`."""
+        """Undoes `to_config`. Raises if the fields do not agree with each other."""
         parent_shape, indices = tuple(config["parent_shape"]), config["indices"]
-        count = len(config["index_axes"])
+        shape, axes = tuple(config["shape"]), tuple(config["index_axes"])
         if isinstance(indices, dict):
-            data = zlib.decompress(base64.b64decode(indices["steps"]))
+            most = 8 * len(axes) * math.prod(size or 1 for size in shape)
+            data = zlib.decompressobj().decompress(base64.b64decode(indices["steps"]), most + 1)
             steps = np.frombuffer(data, indices["dtype"]).reshape(indices["shape"][::-1]).T
             indices = np.ascontiguousarray(np.cumsum(steps, axis=0, dtype=np.int64))
         elif indices is not None:  # Format 1 lists them.
             indices = np.array(indices, np.int64).reshape(
-                -1 if count == 1 else (len(indices), count)
+                -1 if len(axes) == 1 else (len(indices), len(axes))
             )
-        return Region(
-            parent_shape,
-            ranges_from_bounds(parent_shape, *config["bounds"]),
-            tuple(config["shape"]),
-            tuple(config["axes"]),
-            tuple(config["index_axes"]),
-            indices,
-            config["position"],
+        ranges = ranges_from_bounds(parent_shape, *config["bounds"])
+        region = Region(
+            parent_shape, ranges, shape, tuple(config["axes"]), axes, indices, config["position"]
         )
+        limits = [parent_shape[axis] for axis in axes]
+        if math.prod(region.op_shape()) != math.prod(shape) or (
+            indices is not None and ((indices < 0) | (indices >= limits)).any()
+        ):
+            raise ValueError(f"A saved region of shape {shape} does not fit in {parent_shape}.")
+        return region
 
     @functools.cached_property
     def digest(self) -> str:

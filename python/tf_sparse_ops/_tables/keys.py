@@ -60,6 +60,8 @@ class Keys:
         pending.watch(table.weight)
         self._work = pending.Work(before_replace=self._before_replace)
         self._work.attach(words)
+        with replicas.on_host_of(words):  # It is odd while `replace` is at work.
+            self._replacements = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def _before_replace(self, words: tf.Tensor, from_checkpoint: bool) -> None:
         """Resets the optimizer's state for each row that a new map gives another key, or none.
@@ -73,10 +75,7 @@ class Keys:
         ):
             return
         self.take_renewed(self._reset)  # The new map does not list them.
-        (old_keys, old_scores), (keys, scores) = (
-            [values[start : start + roster.rows] for start in (roster.keys, roster.scores)]
-            for values in (access.read(self.words), words)
-        )
+        (old_keys, old_scores), (keys, scores) = map(roster.split, (access.read(self.words), words))
         changes = tf.not_equal(keys, old_keys) | tf.not_equal(scores > 0, old_scores > 0)
         self._reset(Ids(tf.where(changes)[:, 0]))
 
@@ -99,6 +98,16 @@ class Keys:
     def find(self, keys: tf.Tensor) -> tf.Tensor:
         """The row of each of a vector of keys, or -1."""
         return backend_for(self._map.view).find_keys(self._map, keys)
+
+    def look_up(self, keys: tf.Tensor, read: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
+        """The rows of `keys`, and what `read` makes of them before any gets another key."""
+
+        def attempt() -> list[tf.Tensor]:
+            rows = self.find(keys)
+            return [rows, read(rows)]
+
+        count = access.place_of(self._replacements)
+        return backend_for(self._map.view).read_between_writes(count, attempt)
 
     def admit(self, keys: tf.Tensor, *, hold: bool) -> tf.Tensor:
         """The same in training. All replicas count as one batch."""
@@ -157,6 +166,32 @@ class Keys:
         rows = self._admit(keys, dataclasses.replace(self.policy, min_count=1))
         self.write(rows, values)
         self._reset(Ids(rows))
+
+    def replace(
+        self, rows: np.ndarray, keys: np.ndarray, scores: np.ndarray, values: np.ndarray
+    ) -> None:
+        """Gives some rows the keys and values that they have in another table.
+
+        Meanwhile a lookup on another thread finds the table as it was before, or as it is after.
+        """
+        roster, weight = self.layout.table, self.table.weight
+        old_keys, old_scores = self.entries(roster, rows)
+        self._replacements.assign_add(1)
+        try:
+            # A compiled lookup cannot try again, so where it can run, one op makes both writes.
+            if [copy.device for copy in tf_names.copies_of(weight)] == [self._replacements.device]:
+                table = access.for_writing(weight, Ids(tf.constant(rows, tf.int64)))
+                arguments = (self._map.view.handle, table.handle, rows, keys, scores, values)
+                library.load().key_map_replace(*arguments, **dataclasses.asdict(self.layout))
+            else:
+                self.place(roster, rows, keys, scores)
+                self.write(rows, values)
+        finally:
+            self._replacements.assign_add(1)
+        used = rows[scores == 0].min(initial=self.read_words([key_maps.USED])[0])
+        self.write_words([key_maps.USED], [used])
+        changes = (keys != old_keys) | ((scores > 0) != (old_scores > 0))
+        self._reset(Ids(tf.constant(rows[changes], tf.int64)))
 
     def write(self, rows: Value, values: tf.Tensor) -> None:
         """Sets rows of the table."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import io
 import json
+import math
 import os
-import pathlib
-import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -16,10 +17,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._tuning import files
 
 FORMAT = 2
 _MARK = "tf_sparse_ops_delta"  # The attribute that holds the format's number.
-_HDF5_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError)
+_DAMAGE = (OSError, LookupError, OverflowError, RuntimeError, TypeError, ValueError, zlib.error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +70,7 @@ def checksum(values: np.ndarray) -> int:
 
 
 def write(path: str | os.PathLike[str], delta: Delta) -> None:
-    """Writes `delta`. Until all of it is on disk, `path` keeps what it held."""
-    path = pathlib.Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}, because {path.parent} is not a folder.")
+    """Writes `delta`. Until all of it is stored, `path` keeps what it held."""
     fields = {
         "attributes": dict(delta.attributes),
         "weights": list(map(dataclasses.asdict, delta.weights)),
@@ -81,68 +80,115 @@ def write(path: str | os.PathLike[str], delta: Delta) -> None:
         ],
     }
     manifest = np.frombuffer(json.dumps(fields).encode(), np.uint8)
-    with tempfile.TemporaryDirectory(prefix=".delta-", dir=path.parent) as folder:
-        draft = pathlib.Path(folder, "draft.h5")
-        # From this version on, HDF5 has checksums for its own structures.
-        with h5py.File(draft, "w", libver=("v110", "v110")) as file:
-            file.attrs[_MARK] = FORMAT
-            file.attrs["manifest_checksum"] = checksum(manifest)
-            file["manifest"] = manifest
-            for number, entry in enumerate(delta.entries):
-                file[f"values/{number}"] = bytes_of(entry.values)
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.replace(path)
+    # HDF5 may ignore a write that fails, or crash on it, so the file is made in memory. From
+    # version 1.10 on, it has checksums for its own structures.
+    with h5py.File(content := io.BytesIO(), "w", libver=("v110", "v110")) as file:
+        file.attrs[_MARK] = FORMAT
+        file.attrs["manifest_checksum"] = checksum(manifest)
+        file["manifest"] = manifest
+        for number, entry in enumerate(delta.entries):
+            file[f"values/{number}"] = bytes_of(entry.values)
+    files.replace(os.fsdecode(path), content.getbuffer())
 
 
-def read(path: str | os.PathLike[str]) -> Delta:
-    """Undoes `write`. Raises for a file that is not a whole and sound delta."""
-    with open(path, "rb") as stream:  # A missing file gets Python's own error.
+def read(
+    path: str | os.PathLike[str], check: Callable[[list[BaseWeight]], object] = lambda _: None
+) -> Delta:
+    """Undoes `write`. Raises for a file that is not a whole and sound delta.
+
+    `check` is shown the weights before any values are read, none of which exceed their weight.
+    """
+    path = os.fsdecode(path)
+    with files.os_errors("read", path), tf.io.gfile.GFile(path, "rb") as stream:
+        reader = _Reader(stream, path)
+        with reader.file:
+            fields = reader.manifest()
+            with reader.reading("the list of weights"):
+                weights = [
+                    BaseWeight(str(w["path"]), tuple(w["shape"]), w["dtype"], w["checksum"])
+                    for w in fields["weights"]
+                ]
+                listed, attributes = list(fields["entries"]), dict(fields["attributes"])
+            check(weights)
+            entries = [reader.entry(number, one, weights) for number, one in enumerate(listed)]
+    return Delta(weights, list(filter(None, entries)), attributes)
+
+
+class _CorruptError(ValueError):
+    """A file is damaged, and the message says where."""
+
+
+class _Reader:
+    """HDF5 only tells where an array lies. Its bytes come from `stream`, and from nowhere else."""
+
+    def __init__(self, stream: tf.io.gfile.GFile, path: str) -> None:
+        self._stream, self._path, self._size = stream, path, stream.size()
         try:
-            file = h5py.File(stream, "r")
-        except _HDF5_ERRORS as error:
+            self.file = h5py.File(stream, "r")
+        except (*_DAMAGE, tf.errors.OutOfRangeError) as error:
             raise ValueError(f"{path} is truncated, corrupt or no HDF5 file: {error}") from error
-        with file:
-            fields = _read_manifest(file, path)
-            weights = [
-                BaseWeight(w["path"], tuple(w["shape"]), w["dtype"], w["checksum"])
-                for w in fields["weights"]
-            ]
-            entries = []
-            for number, entry in enumerate(fields["entries"]):
-                weight, region = weights[entry["weight"]], Region.from_config(entry["region"])
-                what = f"the values for {weight.path}"
-                data = _read_bytes(file, f"values/{number}", entry["checksum"], path, what)
-                values = data.view(tf.as_dtype(weight.dtype).as_numpy_dtype)
-                entries.append(Entry(entry["weight"], region, values.reshape(region.shape)))
-    return Delta(weights, entries, fields["attributes"])
 
+    @contextlib.contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """A scope in which any sign of damage is reported as that of `what`."""
+        try:
+            yield
+        except _CorruptError:
+            raise
+        except (*_DAMAGE, tf.errors.OutOfRangeError) as error:
+            raise _CorruptError(
+                f"{self._path} is corrupt: {what} cannot be read: {error}"
+            ) from error
 
-def _read_manifest(file: h5py.File, path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        attributes = dict(file.attrs)
-    except _HDF5_ERRORS as error:
-        raise ValueError(f"{path} is corrupt: its attributes cannot be read.") from error
-    if _MARK not in attributes:
-        raise ValueError(f"{path} is an HDF5 file, but not one that save_delta wrote.")
-    if attributes[_MARK] > FORMAT:
-        raise ValueError(
-            f"{path} is a delta in format {attributes[_MARK]}, but this release of tf_sparse_ops "
-            f"reads formats up to {FORMAT}. Install a newer one."
-        )
-    expected = attributes.get("manifest_checksum", -1)
-    return json.loads(
-        _read_bytes(file, "manifest", expected, path, "the list of weights").tobytes()
-    )
+    def manifest(self) -> dict[str, Any]:
+        with self.reading("its attributes"):
+            attributes = {
+                name: int(self.file.attrs[name])
+                for name in (_MARK, "manifest_checksum")
+                if name in self.file.attrs
+            }
+        if _MARK not in attributes:
+            raise ValueError(f"{self._path} is an HDF5 file, but not one that save_delta wrote.")
+        if attributes[_MARK] > FORMAT:
+            raise ValueError(
+                f"{self._path} is a delta in format {attributes[_MARK]}, but this release of "
+                f"tf_sparse_ops reads formats up to {FORMAT}. Install a newer one."
+            )
+        with self.reading(what := "the list of weights"):
+            data = self._bytes("manifest", None, attributes.get("manifest_checksum", -1), what)
+            return dict(json.loads(data))
 
+    def entry(self, number: int, fields: dict[str, Any], weights: list[BaseWeight]) -> Entry | None:
+        """None if it holds no values."""
+        with self.reading(f"entry {number}"):
+            position, config = range(len(weights)).index(fields["weight"]), fields["region"]
+            weight, count = weights[position], math.prod(config["shape"])
+            dtype = np.dtype(tf.as_dtype(weight.dtype).as_numpy_dtype)
+        with self.reading(what := f"the values for {weight.path}"):
+            if tuple(config["parent_shape"]) != weight.shape or count > math.prod(weight.shape):
+                raise ValueError(f"Their region does not fit its shape, {weight.shape}.")
+            data = self._bytes(f"values/{number}", count * dtype.itemsize, fields["checksum"], what)
+            if not count:
+                return None
+            region = Region.from_config(config)
+            return Entry(position, region, np.frombuffer(data, dtype).reshape(region.shape))
 
-def _read_bytes(
-    file: h5py.File, name: str, expected: int, path: str | os.PathLike[str], what: str
-) -> np.ndarray:
-    try:
-        data = np.asarray(file[name][()])
-    except _HDF5_ERRORS as error:
-        raise ValueError(f"{path} is corrupt: {what} cannot be read.") from error
-    if data.dtype != np.uint8 or checksum(data) != expected:
-        raise ValueError(f"{path} is corrupt: the checksum of {what} is wrong.")
-    return data
+    def _bytes(self, name: str, size: int | None, expected: int, what: str) -> bytes:
+        """The array `name`, which must have `size` bytes if that is given."""
+        node = self.file
+        for level in name.split("/"):
+            if not isinstance(node.get(level, getlink=True), h5py.HardLink):
+                raise ValueError(f"{name} is missing, or is a link.")
+            node = node[level]
+        if not isinstance(node, h5py.Dataset) or node.dtype != np.uint8:
+            raise ValueError(f"{name} is not an array of bytes.")
+        if size not in (None, node.size):
+            raise ValueError(f"{name} has {node.size} bytes, but {size} are needed.")
+        start = node.id.get_offset() if node.size else 0
+        if start is None or start + node.size > self._size:
+            raise ValueError(f"{name} is not stored in one piece in the file itself.")
+        self._stream.seek(start)
+        data = self._stream.read(node.size)
+        if zlib.crc32(data) != expected:
+            raise _CorruptError(f"{self._path} is corrupt: the checksum of {what} is wrong.")
+        return data

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from tf_sparse_ops._private import model_names, versions
-from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
-from tf_sparse_ops._private.model_names import Model
-from tf_sparse_ops.optimizers import _resetting
+from tf_sparse_ops._private import model_names
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.model_names import Model, innermost
 from tf_sparse_ops.optimizers._base import FusedOptimizer
 from tf_sparse_ops.optimizers._changes import Changes
 from tf_sparse_ops.optimizers._plan import Plan
@@ -26,19 +25,12 @@ def trained_by(model: Model) -> list[AnyVariable]:
 
 
 def tracking_of(model: Model) -> list[Changes]:
-    """What each optimizer of the model that has `track_changes` knows, brought up to date."""
-    waiting: list[Optimizer] = [getattr(model, "optimizer", None)]
-    found: list[Changes] = []
-    while waiting:
-        optimizer = waiting.pop(0)
-        if versions.is_multi_optimizer(optimizer):
-            waiting += optimizer.optimizers
-        elif hasattr(optimizer, "inner_optimizer"):
-            waiting.append(optimizer.inner_optimizer)
-        elif isinstance(optimizer, FusedOptimizer) and optimizer.track_changes:
-            if not model.optimizer.built:
-                model.optimizer.build(model.trainable_weights)
-            for one in optimizer._state.trained.values():
-                _resetting.reset_renewed(one, optimizer)
-            found += filter(None, [optimizer._state.changes])
-    return found
+    """What each optimizer of the model that has `track_changes` remembers of the last delta."""
+    tracking = [
+        one
+        for one in innermost(getattr(model, "optimizer", None))
+        if isinstance(one, FusedOptimizer) and one.track_changes
+    ]
+    if tracking and not model.optimizer.built:
+        model.optimizer.build(model.trainable_weights)
+    return list(filter(None, [one._state.changes for one in tracking]))

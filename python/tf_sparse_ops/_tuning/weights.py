@@ -8,7 +8,7 @@ import re
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._private import keras_names, model_names, tf_names
+from tf_sparse_ops._private import keras_names, model_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._private.model_names import Model
@@ -44,20 +44,16 @@ def weights_of(model: Model) -> list[AnyVariable]:
 def state_of(model: Model) -> list[AnyVariable]:
     """The weights that a layer may change by itself in training, such as batch-norm statistics.
 
-    They are those that a trainable layer made as not trainable. A weight that was frozen later, as
-    LoRA freezes a kernel, is not among them, and neither is a kernel quantized to integers.
+    They are those that it made as not trainable, whether or not it is frozen by now. A weight that
+    was frozen later, as LoRA freezes a kernel, is not among them, and neither is a quantized one.
     """
-    candidates = {
+    found = {
         id(weight)
-        for layer, own in model_names.weights_by_layer(model)
-        if layer.trainable and getattr(layer, "quantization_mode", None) in (None, "float8")
-        for weight in own
+        for layer, _ in model_names.weights_by_layer(model)
+        if getattr(layer, "quantization_mode", None) in (None, "float8")
+        for weight in model_names.made_as_state(layer)
     }
-    return [
-        weight
-        for weight in weights_of(model)
-        if id(weight) in candidates and not (weight.trainable or tf_names.stored(weight).trainable)
-    ]
+    return [weight for weight in weights_of(model) if id(weight) in found]
 
 
 def matching(model: Model, pattern: str | re.Pattern[str]) -> list[AnyVariable]:

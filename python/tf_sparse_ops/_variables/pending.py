@@ -20,7 +20,6 @@ from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 
 TABLE = "_tso_table"  # The attribute that holds what a layer and an optimizer share.
 _WORK = "_tso_pending_work"
-CHECKPOINT = object()
 
 Owners: TypeAlias = Sequence[object]
 # Is given the region of the variable that is about to be used, or None for all of it.
@@ -136,7 +135,7 @@ class DeferredVariable(keras.Variable):
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
         # A checkpoint walks all objects before it reads or restores any, so they agree.
         with tf_names.eager_mode():
-            _finish(self, by=[CHECKPOINT], writes=True)
+            _finish(self, writes=True)
         return super()._trackable_children(*args, **kwargs)
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:

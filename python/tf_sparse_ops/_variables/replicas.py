@@ -76,17 +76,19 @@ def once(action: Callable[[], object]) -> None:
     tf.distribute.get_replica_context().merge_call(run) if are_running() else run()
 
 
-@contextlib.contextmanager
-def on_host_of(variable: AnyVariable) -> Iterator[None]:
-    """A scope for new variables with one copy in each process of `variable`, in main memory."""
+def host_of(variable: AnyVariable) -> str:
+    """The CPU of the process that holds `variable`."""
     device = tf.DeviceSpec.from_string(local(variable).device)
     if device.device_type != "CPU":
         device = device.replace(device_type="CPU", device_index=0)
-    with (
-        tf_names.creation_scope(),
-        tf.device(device.to_string()),
-        tf_names.undistributed_variables(),
-    ):
+    return device.to_string()
+
+
+@contextlib.contextmanager
+def on_host_of(variable: AnyVariable) -> Iterator[None]:
+    """A scope for new variables with one copy in each process of `variable`, in main memory."""
+    host = host_of(variable)
+    with tf_names.creation_scope(), tf.device(host), tf_names.undistributed_variables():
         yield
 
 

@@ -181,14 +181,20 @@ class DynamicEmbedding(keras.layers.Layer):
             values = tf.gather(tf.convert_to_tensor(self.embeddings), tf.maximum(rows, 0))
             values = tf.where(present[:, None], values, tf.zeros((), values.dtype))
             return Bags(flat.splits, flat.weights_of(present)).sum_rows(values, rows), present
+
+        def read(rows: tf.Tensor) -> tf.Tensor:
+            bags = Bags(flat.splits, flat.weights_of(rows >= 0))
+            return sum_bags(self.embeddings, Ids(rows, skips_bad_ids=True), bags)
+
         is_recorded = tf_names.could_possibly_record()
+        if not (admits or is_recorded):
+            rows, sums = self._keys.look_up(keys, read)
+            return sums, rows >= 0
         rows = self._keys.admit(keys, hold=is_recorded) if admits else self._keys.find(keys)
-        present = rows >= 0
-        bags = Bags(flat.splits, flat.weights_of(present))
-        sums = sum_bags(self.embeddings, Ids(rows, skips_bad_ids=True), bags)
-        if admits and not is_recorded and not tf.executing_eagerly():
+        sums = read(rows)
+        if not is_recorded and not tf.executing_eagerly():
             sums = self._checked_in_gradient(sums, keys, rows)
-        return sums, present
+        return sums, rows >= 0
 
     def _reported_in_gradient(self, sums: tf.Tensor) -> tf.Tensor:
         """Tells the optimizer if a gradient comes through a lookup that was not told its mode.

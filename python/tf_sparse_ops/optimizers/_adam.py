@@ -56,11 +56,6 @@ class _FusedAdam(FusedOptimizer):
             )
         if self.bias_correction == "per_row" and (mode == "exact" or self.amsgrad):
             raise ValueError('bias_correction="per_row" needs sparse_mode="lazy", and no amsgrad.')
-        if mode == "exact" and self.track_changes:
-            raise ValueError(
-                'Under sparse_mode="exact" every row changes on every step, so track_changes would '
-                f"save nothing. Turn that off, {_USE_LAZY}"
-            )
         for option in ("amsgrad", "use_ema"):
             if mode == "exact" and getattr(self, option):
                 raise ValueError(

@@ -312,8 +312,6 @@ class FusedOptimizer(KeepsState, Continues):
         _refusals.check_lookups_said_their_mode(trained)
         if self._row_slot():
             _refusals.check_ids_are_rows(self, gradients, variables)
-        if self.track_changes:
-            _refusals.check_few_rows_change(self, trained, gradients)
         return [op for one in trained for op in _refusals.check_owner(self, one)]
 
     def finalize_variable_values(self, var_list: Sequence[AnyVariable] | None = None) -> None:
@@ -335,8 +333,6 @@ class FusedOptimizer(KeepsState, Continues):
     def _complete_stock_state(self) -> None:
         for accumulator in self._state.accumulators:
             accumulator.relist()
-        if self._state.changes is not None:
-            self._state.changes.restart()
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`, all or none. The values may come from the stock optimizer."""

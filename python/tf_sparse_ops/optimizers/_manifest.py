@@ -17,13 +17,14 @@ from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops.optimizers import _identity
 from tf_sparse_ops.optimizers._identity import Weight
 
-FORMAT = 2
+FORMAT = 3
 CHAIN = "_delta_chain"
 # How the names end of the variables that a stock optimizer lacks, and that can be made anew: those
 # that list the rows of an accumulated gradient, and those of `track_changes`.
 OPTIONAL = (
     *(f"_gradient_accumulator_{name}" for name in ("ids", "listed", "count")),
-    "_change_stamps",
+    "_row_hashes",
+    "_change_stamps",  # What format 2 has in their place.
     CHAIN,
 )
 

@@ -15,7 +15,6 @@ from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.keys import keys_of
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops._variables.core import moving_of, weight_of
-from tf_sparse_ops.optimizers import _constraints
 from tf_sparse_ops.optimizers._state import Trained
 
 # The methods of Keras's step, none of which ours calls.
@@ -165,23 +164,3 @@ def check_owner(optimizer: keras.optimizers.Optimizer, one: Trained) -> list[tf.
         "DynamicEmbedding can have only one; make a new optimizer."
     )
     return [] if one.keys is None else one.keys.ownership.check(optimizer, message)
-
-
-def check_few_rows_change(
-    optimizer: keras.optimizers.Optimizer, trained: Sequence[Trained], gradients: Sequence[Gradient]
-) -> None:
-    """Raises if every step changes all rows of a table, which leaves nothing to track."""
-    for one, gradient in zip(trained, gradients, strict=True):
-        variable, ids, cause = one.variable, gradient.ids, None
-        if ids is None:
-            is_table = isinstance(variable, keras.Variable) and variable.name == "embeddings"
-            cause = "its gradient is dense" if is_table else None
-        elif optimizer.use_ema and optimizer.ema_overwrite_frequency == 1:
-            cause = "ema_overwrite_frequency is 1"
-        elif not one.moves and _constraints.spans(variable.constraint, 0, len(variable.shape)):
-            cause = "its constraint ties its rows together"
-        if cause:
-            raise ValueError(
-                f"Every row of {label(variable)} changes on every step, since {cause}. So "
-                "track_changes would save nothing: turn it off."
-            )

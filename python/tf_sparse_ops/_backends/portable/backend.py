@@ -116,6 +116,11 @@ class Portable(Backend):
     def take_renewed(self, key_map: KeyMap, release: Value, visit: Callable[[Ids], object]) -> None:
         raise NotImplementedError(_NO_KEY_KERNELS)
 
+    def read_between_writes(
+        self, count: View, read: Callable[[], list[tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        return read()  # A compiled function takes all of its variables at one moment.
+
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives
     ) -> tf.Tensor:

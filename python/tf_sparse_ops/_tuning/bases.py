@@ -1,0 +1,83 @@
+"""Describes the model that a delta is for, and checks another model against that description."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._tables.keys import Keys, keys_of
+from tf_sparse_ops._tables.snapshots import Snapshot, with_zeros_in
+from tf_sparse_ops._tuning import delta_file, pairing
+from tf_sparse_ops._tuning.delta_file import BaseWeight, Entry
+from tf_sparse_ops._tuning.weights import path_of
+
+
+def keys_by_map(weights: Sequence[AnyVariable]) -> dict[str, Keys]:
+    """The keys of each table among `weights`, by the id of their map."""
+    return {tf_names.unique_id(keys.words): keys for w in weights if (keys := keys_of(w))}
+
+
+def describe(weight: AnyVariable, checksum: int | None) -> BaseWeight:
+    """What a delta records of a weight."""
+    return BaseWeight(
+        path_of(weight), tuple(weight.shape), tf.as_dtype(weight.dtype).name, checksum
+    )
+
+
+def checksum_outside(
+    values: tf.Tensor, regions: Sequence[Region], keys: Keys | None = None
+) -> int | None:
+    """The checksum of `values` with zeros in `regions`, which loading a delta does not change.
+
+    If the values are the map of `keys`, only the keys in it count.
+    """
+    if any(region.is_whole for region in regions):
+        return None
+    array: np.ndarray = with_zeros_in(values, regions)
+    if keys is not None:
+        array = array[keys.layout.table.keys : keys.layout.table.scores]
+    return delta_file.checksum(array)
+
+
+def checksums(weights: Sequence[AnyVariable], entries: Sequence[Entry]) -> list[int | None]:
+    """`checksum_outside` for each weight as it is now."""
+    regions, maps = collections.defaultdict(list), keys_by_map(weights)
+    for entry in entries:
+        regions[entry.weight].append(entry.region)
+    return [
+        checksum_outside(Snapshot(weight).values, regions[i], maps.get(tf_names.unique_id(weight)))
+        for i, weight in enumerate(weights)
+    ]
+
+
+def find(saved: Sequence[BaseWeight], live: Sequence[AnyVariable]) -> list[AnyVariable]:
+    """The live weight for each saved one. Raises unless they agree in shape and dtype."""
+    places = pairing.pair([weight.path for weight in saved], list(map(path_of, live)))
+    for then, place in zip(saved, places, strict=True):
+        now = describe(live[place], None)
+        for name in ("shape", "dtype"):
+            if getattr(now, name) != getattr(then, name):
+                raise ValueError(
+                    f"{now.path} has {name} {getattr(now, name)}, but was {getattr(then, name)}."
+                )
+    return [live[place] for place in places]
+
+
+def check_values(
+    saved: Sequence[BaseWeight], weights: Sequence[AnyVariable], entries: Sequence[Entry]
+) -> None:
+    """Raises unless `weights` have the saved values wherever `entries` do not replace them."""
+    if all(weight.checksum is None for weight in saved):
+        return
+    for then, weight, found in zip(saved, weights, checksums(weights, entries), strict=True):
+        if then.checksum not in (None, found):
+            raise ValueError(
+                f"{path_of(weight)} has other values where the delta does not replace them. Load "
+                "the weights that training started from, with no other delta applied."
+            )
