@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -12,6 +16,8 @@ from keras.src.backend import Variable as KerasVariable
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.saving import saving_lib
 from keras.src.utils import tracking
 
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
@@ -68,6 +74,52 @@ def show_averages(wrapper: Optimizer, inner: Optimizer) -> None:
 def entry_path(store: Store) -> str | None:
     """Where in a Keras file `store` reads or writes at present. None for a plain dict."""
     return getattr(store, "_h5_entry_path", None)
+
+
+def _calls_of(function: Callable[..., object]) -> Iterator[dict[str, Any]]:
+    """The local variables of each call of `function` that is under way, innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame.f_locals for frame in frames if frame.f_code is function.__code__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """The loading of a `.keras` or weights file. Keras tells an optimizer nothing about it."""
+
+    _store: weakref.ref[object]
+    _model: Callable[[], keras.Model | None]
+
+    @property
+    def model(self) -> keras.Model | None:
+        """The innermost model that is being loaded."""
+        return self._model()
+
+    def is_under_way(self) -> bool:
+        """Whether the caller is a part of it."""
+        return any(
+            one["weights_store"] is self._store() for one in _calls_of(saving_lib._load_state)
+        )
+
+
+def load_under_way() -> Load | None:
+    """The load that the caller is a part of, if it is that of a model."""
+    for call in _calls_of(saving_lib._load_state):
+        if isinstance(call["saveable"], keras.Model):
+            return Load(weakref.ref(call["weights_store"]), weakref.ref(call["saveable"]))
+    return None
+
+
+def weights_to_build_for(given: Sequence[AnyVariable]) -> list[AnyVariable]:
+    """`given`, unless the loader of legacy `.h5` files gave them. It leaves out those of layers."""
+    caller = sys._getframe(2)
+    if caller.f_code is legacy_h5_format.load_model_from_hdf5.__code__:
+        return list(caller.f_locals["model"].trainable_weights)
+    return list(given)
+
+
+def choice_of(multi_optimizer: Optimizer, variable: AnyVariable) -> Optimizer:
+    """The optimizer to which a `MultiOptimizer` gives `variable`."""
+    return multi_optimizer._optimizer_map(variable)
 
 
 class OptimizerState:

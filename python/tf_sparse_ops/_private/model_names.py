@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import keras
 
-from tf_sparse_ops._private import versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 
 Model: TypeAlias = keras.Model  # Or a model of tf_keras, which is not a dependency.
@@ -30,14 +29,6 @@ def weights_by_layer(model: Model) -> Iterator[tuple[keras.Layer, list[AnyVariab
 def built_for(optimizer: Optimizer) -> list[AnyVariable]:
     """What a Keras 3 optimizer was built for. Nothing before that, and nothing in tf_keras."""
     return list(getattr(optimizer, "_trainable_variables", ()))
-
-
-def innermost(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizers that update weights: `optimizer` itself, or those that it wraps."""
-    if versions.is_multi_optimizer(optimizer):
-        return [leaf for one in optimizer.optimizers for leaf in innermost(one)]
-    inner = getattr(optimizer, "inner_optimizer", None)
-    return [optimizer] if inner is None else innermost(inner)
 
 
 def made_as_state(layer: keras.Layer) -> list[AnyVariable]:

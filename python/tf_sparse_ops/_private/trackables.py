@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import versions_pb2
 from tensorflow.core.protobuf import saved_object_graph_pb2
@@ -42,11 +44,55 @@ def absent_dependencies(
             yield name, saved.proto_id in owners, [a.full_name for n in nodes for a in n.attributes]
 
 
+@dataclasses.dataclass(frozen=True)
 class SavedObject:
     """An object in a checkpoint that is being restored."""
 
-    def __init__(self, restore: Any, number: int) -> None:
-        self._restore, self.number = restore, number
+    _restore: Any
+    number: int
+
+    @property
+    def _values(self) -> Any:
+        return self._restore.object_graph_proto.nodes[self.number].attributes
+
+    @property
+    def name(self) -> str:
+        """Its name, if it is a variable whose value is still to be restored. Otherwise ""."""
+        return str(self._values[0].full_name) if self._values else ""
+
+    @property
+    def dtype(self) -> tf.DType:
+        """That of the variable."""
+        return tf.as_dtype(self._restore.dtype_map[self._values[0].checkpoint_key])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the variable."""
+        return tuple(self._restore.shape_map[self._values[0].checkpoint_key])
+
+    def read(self) -> np.ndarray:
+        """The value of the variable."""
+        return tf.train.load_variable(
+            self._restore.save_path_string, self._values[0].checkpoint_key
+        )
+
+    def skip(self) -> None:
+        """Makes the restore pass over the value of the variable."""
+        del self._values[:]
+
+    def owner(self, edge: str) -> SavedObject:
+        """The object from which an edge of that name leads here."""
+        nodes = enumerate(self._restore.object_graph_proto.nodes)
+        return next(
+            SavedObject(self._restore, number)
+            for number, node in nodes
+            if any((one.local_name, one.node_id) == (edge, self.number) for one in node.children)
+        )
+
+    def list_at(self, edge: str) -> list[SavedObject]:
+        """The items of the list at the end of `edge`. Empty if there is no such list."""
+        items = self.children[edge].children if edge in self.children else {}
+        return [items[str(i)] for i in range(len(items))]
 
     @functools.cached_property
     def children(self) -> dict[str, SavedObject]:
@@ -71,6 +117,22 @@ class SavedObject:
                     found[saved.children[name].number] = child
                     queue.append(saved.children[name])
         return found
+
+
+def awaited_edges(owner: Trackable, name: str) -> set[str]:
+    """The edges of the saved object that a restore holds ready for the edge `name` of `owner`."""
+    positions = owner._deferred_dependencies.get(name, ())
+    return {edge.local_name for position in positions for edge in position.object_proto.children}
+
+
+class Unsavable(Trackable):
+    """An object that makes the saving of any checkpoint that reaches it fail."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        raise self._error
 
 
 def restored_without(restored: Trackable, other: Trackable) -> bool:

@@ -15,9 +15,9 @@ from tf_sparse_ops._backends import backend_for, key_maps
 from tf_sparse_ops._backends.key_maps import KeyMap, Layout, Policy, Roster
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import count_up
-from tf_sparse_ops._private import library, tf_names, trackables
+from tf_sparse_ops._private import library, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
-from tf_sparse_ops._private.keras_names import OptimizerState, label
+from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.ownership import Ownership
 from tf_sparse_ops._tables.table import Table, table_of
 from tf_sparse_ops._variables import access, pending, replicas
@@ -69,10 +69,7 @@ class Keys:
         Keras and checkpoints set the table first, so a moving average starts from the new values.
         """
         owner, roster = self.ownership.owner(), self.layout.table
-        if owner is None or (
-            from_checkpoint
-            and not trackables.restored_without(self.words, OptimizerState(owner).calls)
-        ):
+        if owner is None or owner._is_loaded_with(self.words, from_checkpoint=from_checkpoint):
             return
         self.take_renewed(self._reset)  # The new map does not list them.
         (old_keys, old_scores), (keys, scores) = map(roster.split, (access.read(self.words), words))

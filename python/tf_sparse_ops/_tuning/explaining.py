@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,15 +13,19 @@ import tensorflow as tf
 
 from tf_sparse_ops._gradients import stand_ins, terms
 from tf_sparse_ops._gradients.forms import Bagged
-from tf_sparse_ops._private import costs, tf_names, versions
-from tf_sparse_ops._private.aliases import Optimizer, TapeGradient
+from tf_sparse_ops._private import costs, tf_names
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables.core import SliceCore, moving_of
+from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import LossScaleOptimizer, SliceOptimizer, _table_costs
 from tf_sparse_ops.optimizers._base import FusedOptimizer
+from tf_sparse_ops.optimizers._float32 import needs_copy
+from tf_sparse_ops.optimizers._nesting import innermost, nested
 from tf_sparse_ops.optimizers._preparation import target_of
 
-_PROBE_SHAPE = (5, 7)
+# The sizes of a small weight and a slice of it. They lie far enough apart to be told by.
+_PROBE_ROWS, _PROBE_SLICE_ROWS, _PROBE_COLUMNS = 23, 11, 17
 _STOCK_SCALING = costs.Cost(
     "Keras's LossScaleOptimizer looks at all of its gradient.",
     "Wrap the optimizer in tso.optimizers.LossScaleOptimizer before compiling.",
@@ -107,12 +111,9 @@ def explain(model: keras.Model, x: Any, y: Any = None) -> Report:
         raise TypeError(f"model must be a Keras 3 model, but is of type {type(model).__name__}.")
     if not model.built or getattr(model, "optimizer", None) is None:
         raise ValueError("explain needs a model that is built and compiled with an optimizer.")
-    inner = getattr(model.optimizer, "inner_optimizer", None)
-    for optimizer in (model.optimizer, inner):
-        if isinstance(optimizer, SliceOptimizer) and not optimizer.built:  # Makes loaded slices.
-            optimizer._plan = dataclasses.replace(
-                optimizer._plan.for_weights(model.trainable_weights), weights=[], trained=[]
-            )
+    for optimizer in nested(model.optimizer):
+        if isinstance(optimizer, SliceOptimizer):
+            optimizer._plan.revived(model.trainable_weights)
     batch = next(iter(x)) if isinstance(x, tf.data.Dataset) else (x, y)
     reports: list[WeightReport] = []
 
@@ -144,7 +145,7 @@ def _report(
 ) -> WeightReport:
     is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     scales_whole = is_scaled and not isinstance(optimizer, LossScaleOptimizer)
-    parts, optimizer = _trained_parts(weight, optimizer)
+    parts, optimizer, is_copied = _trained_parts(weight, optimizer)
     size = math.prod(weight.shape)
     if not parts or given is None:
         return WeightReport(label(weight), size, 0, "none", "none", 0)
@@ -161,7 +162,8 @@ def _report(
     notes = list(map(str, found.get(tf_names.unique_id(weight), [])))
 
     is_cut = is_sliced and not notes
-    if tf.as_dtype(weight.dtype).size == 2 and getattr(optimizer, "rounding", None) != "stochastic":
+    is_narrow = tf.as_dtype(weight.dtype).size == 2 and not is_copied
+    if is_narrow and getattr(optimizer, "rounding", None) != "stochastic":
         notes.append(_STANDS_STILL.format(weight.dtype))
 
     update = "fused" if is_ours else "stock ops"
@@ -174,16 +176,16 @@ def _report(
     return WeightReport(label(weight), size, trained, form, update, 0, tuple(notes))
 
 
-def _trained_parts(weight: keras.Variable, optimizer: Optimizer) -> tuple[list[Any], Optimizer]:
-    """What is trained of `weight`, and the innermost optimizer, which updates that."""
-    parts = [weight]
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        optimizer = optimizer.inner_optimizer
-    if isinstance(optimizer, SliceOptimizer):
-        parts, optimizer = optimizer._plan.parts(weight), optimizer.inner_optimizer
-    if parts and versions.is_multi_optimizer(optimizer):
-        optimizer = optimizer._optimizer_map(parts[0])
-    return parts, optimizer
+def _trained_parts(
+    weight: keras.Variable, optimizer: Optimizer
+) -> tuple[list[AnyVariable], Optimizer, bool]:
+    """What is trained of `weight`, by which optimizer, and whether through a float32 copy."""
+    plans = [one._plan for one in nested(optimizer, weight) if isinstance(one, SliceOptimizer)]
+    parts = plans[0].parts(weight) if plans else [weight]
+    (inner,) = innermost(optimizer, parts[0] if parts else weight)
+    is_ours = isinstance(inner, FusedOptimizer)
+    is_copied = bool(plans and parts) and needs_copy(parts[0], rounds_stochastically=is_ours)
+    return parts, inner, is_copied
 
 
 def _sweeps(optimizer: Optimizer) -> bool:
@@ -193,19 +195,32 @@ def _sweeps(optimizer: Optimizer) -> bool:
 
 
 def _state_bytes(weight: keras.Variable, optimizer: Optimizer) -> int:
-    """What a copy of the optimizer makes for a small matrix, scaled to what is trained."""
-    parts, optimizer = _trained_parts(weight, optimizer)
+    """What a clone of the optimizer makes for a small slice, scaled to what is trained."""
+    parts, optimizer, is_copied = _trained_parts(weight, optimizer)
     if not parts:
         return 0
-    twin, total = type(optimizer).from_config(optimizer.get_config()), 0
-    twin.build([keras.Variable("zeros", _PROBE_SHAPE, weight.dtype, name="probe")])
-    for slot in twin.variables:
-        for shape in (tuple(target_of(part).shape) for part in parts):
-            counts = {
-                _PROBE_SHAPE: shape,
-                _PROBE_SHAPE[:1]: shape[:1],
-                _PROBE_SHAPE[1:]: shape[-1:],
-            }
-            if (sizes := counts.get(tuple(slot.shape))) is not None:
-                total += math.prod(sizes) * tf.as_dtype(slot.dtype).size
+    dtype = "float32" if is_copied else weight.dtype
+    matrix = keras.Variable("zeros", (_PROBE_ROWS, _PROBE_COLUMNS), dtype, name="probe")
+    probe = SliceVariable(matrix, np.s_[:_PROBE_SLICE_ROWS])
+    clone, made = type(optimizer).from_config(optimizer.get_config()), []
+
+    def note(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+        made.append(create(**arguments))
+        return made[-1]
+
+    with tf.variable_creator_scope(note):  # Some state is not among its `variables`.
+        clone.build([probe])
+    state = {id(one): one for one in [*made, *map(tf_names.stored, clone.variables)]}
+    shapes = [tuple(target_of(part).shape) for part in parts]
+    counts = {
+        (_PROBE_SLICE_ROWS, _PROBE_COLUMNS): sum(map(math.prod, shapes)),
+        (_PROBE_SLICE_ROWS,): sum(math.prod(shape[:1]) for shape in shapes),
+        (_PROBE_COLUMNS,): sum(math.prod(shape[-1:]) for shape in shapes),
+    }
+    total = 4 * is_copied * sum(map(math.prod, shapes))
+    for one in state.values():
+        shape = tuple(one.shape)
+        more = shape[0] - _PROBE_ROWS if len(shape) == 1 else -1
+        count = math.prod(weight.shape[:1]) + more if more >= 0 else counts.get(shape, 0)
+        total += count * one.dtype.size
     return total

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tf_sparse_ops._private import model_names
+from tf_sparse_ops._private import model_names, versions
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._private.model_names import Model, innermost
+from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops.optimizers._base import FusedOptimizer
 from tf_sparse_ops.optimizers._changes import Changes
-from tf_sparse_ops.optimizers._plan import Plan
+from tf_sparse_ops.optimizers._nesting import innermost, nested
 
 
 def trained_by(model: Model) -> list[AnyVariable]:
@@ -17,11 +17,21 @@ def trained_by(model: Model) -> list[AnyVariable]:
         raise ValueError(
             f"{model.name} has no optimizer, so it is not known what is trained. Compile it first."
         )
-    while not isinstance(plan := getattr(optimizer, "_plan", None), Plan):
-        if not hasattr(optimizer, "inner_optimizer"):  # As a LossScaleOptimizer has.
-            return model_names.built_for(optimizer) or list(model.trainable_weights)
-        optimizer = optimizer.inner_optimizer
-    return list(plan.trained or plan.for_weights(model.trainable_weights).trained)
+    found: list[AnyVariable] = []
+    for weight in _known_weights(model):
+        plans = [one._plan for one in nested(optimizer, weight) if "_plan" in vars(one)]
+        found += plans[0].revived(model.trainable_weights).parts(weight) if plans else [weight]
+    return found
+
+
+def _known_weights(model: Model) -> list[AnyVariable]:
+    """What the optimizer was built for, some of which may be frozen by now."""
+    for one in nested(model.optimizer):
+        if known := one._plan.weights if "_plan" in vars(one) else model_names.built_for(one):
+            return list(known)
+        if "_plan" in vars(one) or versions.is_multi_optimizer(one):
+            break
+    return list(model.trainable_weights)
 
 
 def tracking_of(model: Model) -> list[Changes]:
@@ -31,6 +41,6 @@ def tracking_of(model: Model) -> list[Changes]:
         for one in innermost(getattr(model, "optimizer", None))
         if isinstance(one, FusedOptimizer) and one.track_changes
     ]
-    if tracking and not model.optimizer.built:
+    if not all(one.built for one in tracking):
         model.optimizer.build(model.trainable_weights)
     return list(filter(None, [one._state.changes for one in tracking]))

@@ -22,7 +22,8 @@ class SavesNothing(SliceCore):
 
     def _link_from_parent(self) -> None:
         """Without this, v1 and legacy optimizers drop the slots of a slice that nothing tracks."""
-        patches.link_weakly(self.parent, f"{self._LINK}{self._digest}_", self)
+        if self._moving is None and self._selection.original is None:
+            patches.link_weakly(self.parent, f"{self._LINK}{self._digest}_", self)
 
     def _trackable_children(self, save_type: str | None = None, **kwargs: Any) -> dict[str, Any]:
         return {"parent": self.parent, self._EDGE + self._digest: self._empty_node}

@@ -103,6 +103,12 @@ def weight_of(variable: AnyVariable) -> AnyVariable:
     return variable
 
 
+def original_of(variable: AnyVariable) -> AnyVariable:
+    """The slice or weight that `variable` is, or is a float32 copy of."""
+    original = variable._selection.original if isinstance(variable, SliceCore) else None
+    return variable if original is None else original
+
+
 def moving_of(variable: AnyVariable) -> Moving | None:
     """The index set of a moving slice."""
     return variable._moving if isinstance(variable, SliceCore) else None
@@ -112,6 +118,9 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
     """A variable that views part of another.
 
     This does not derive from ResourceVariable, since TensorFlow's C++ reads those by their handle.
+
+    A float32 copy of a 16-bit slice or weight is a slice too. It views a variable of its own, but
+    has the name, the parent and the digest of its original, so its state is saved as that one's.
 
     Attributes:
         _storage: The plain TensorFlow variable that holds the values.
@@ -128,7 +137,7 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
 
     def __init__(self, parent: AnyVariable, selection: Selection, name: str | None) -> None:
         storage = storage_of(parent)
-        self._parent, self._selection = parent, selection
+        self._parent, self._selection = selection.parent_for(parent), selection
         self._region, self._moving = selection.region, selection.moving
         self._name = name or default_name(parent.name)
         if not re.fullmatch(r"[A-Za-z0-9.][\w.\-/]*", self._name):
@@ -150,6 +159,8 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
 
     @property
     def _digest(self) -> str:
+        if (original := self._selection.original) is not None:
+            return original._digest if isinstance(original, SliceCore) else ""
         return self._region.digest if self._moving is None else "moving"
 
     @property
@@ -215,6 +226,7 @@ class SliceCore(tf.Variable, tf_names.TensorLike):
         if mode in scatters.COMBINATIONS:
             value, mode = scatters.COMBINATIONS[mode].new_values(view, value), "set"
         op = _backends.write(view, value, cast(_backends.WriteMode, mode))
+        pending.after_write(self._storage)
         return self._lazy_read(op) if read_value else op
 
     @makes_ops

@@ -24,6 +24,8 @@ class VariableMethods(SliceCore):
     @property
     def constraint(self) -> Transform | None:
         """The parent's constraint, applied to the slice's values with the parent's axes."""
+        if (original := self._selection.original) is not None:
+            return original.constraint
         constraint, region = weight_of(self).constraint, self._region
         if constraint is None or not region.is_box or self._moving is not None:
             return constraint

@@ -33,7 +33,8 @@ class Work:
     Attributes:
         before_read: Brings values up to date. It runs before a write too.
         before_write: Does what needs the values that are about to be replaced.
-        owner: The object that does these two itself, so its own reads and writes skip them.
+        after_write: Runs when a method of a slice has written to the variable.
+        owner: The object that does the first two itself, so its own reads and writes skip them.
         before_replace: Is shown the value that an assignment or a checkpoint is about to give a
             whole Keras variable, and is told whether it comes from a checkpoint.
         after_restore: Runs when a checkpoint has given a Keras variable its value.
@@ -41,6 +42,7 @@ class Work:
 
     before_read: Finish | None = None
     before_write: Finish | None = None
+    after_write: Callable[[], object] = lambda: None
     owner: object = None
     before_replace: Callable[[tf.Tensor, bool], object] = lambda *_: None
     after_restore: Callable[[], object] = lambda: None
@@ -69,6 +71,12 @@ def for_writing(variable: AnyVariable, view: View, ids: Ids | None = None, by: O
     """The same, once nothing needs the present values of that part any more."""
     _finish(variable, lambda: view.at(ids).region, by, writes=True)
     return view
+
+
+def after_write(variable: AnyVariable) -> None:
+    """Tells the work on `variable` that a method of a slice has written to it."""
+    for work in _work_on(variable):
+        work.after_write()
 
 
 def _work_on(variable: AnyVariable) -> list[Work]:

@@ -117,6 +117,8 @@ class ActsAsResourceVariable(SavesNothing):
         path = name or default_name(keras_names.label(parent))
         # v1 names slots after this, so a Saver finds no state that was saved for another region.
         self._slot_prefix = f"{path}_{self._digest}"
+        if (original := selection.original) is not None:
+            self._slot_prefix = getattr(original, "path", None) or default_name(original.name)
         if self._in_graph_mode:
             # v1 optimizers know a resource variable by an op of this type. It is never run.
             with self.graph.as_default(), tf.init_scope(), tf.compat.v1.name_scope(None):
@@ -124,8 +126,7 @@ class ActsAsResourceVariable(SavesNothing):
                 self._op = self._stand_in[0].op
                 self._slot_prefix = self._op.name
                 self._fetched = self.read_value()
-        if self._moving is None:
-            self._link_from_parent()
+        self._link_from_parent()
 
     def __tf_tracing_type__(self, context: object) -> _SliceTraceType:
         return _SliceTraceType(self)

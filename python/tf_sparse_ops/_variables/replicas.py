@@ -93,14 +93,20 @@ def on_host_of(variable: AnyVariable) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def scope_of(variable: AnyVariable) -> Iterator[None]:
+    """A scope for new variables, under the strategy that made `variable`."""
+    strategy = tf_names.strategy_of(variable)
+    with tf_names.creation_scope():
+        is_missing = strategy is not None and not tf.distribute.has_strategy()
+        with strategy.scope() if is_missing else contextlib.nullcontext():
+            yield
+
+
+@contextlib.contextmanager
 def beside(variable: AnyVariable) -> Iterator[None]:
     """A scope in which new variables are distributed and placed as `variable` is."""
     variable = tf_names.stored(variable)
-    strategy = tf_names.strategy_of(variable)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(tf_names.creation_scope())
-        if strategy is not None and not tf.distribute.has_strategy():
-            stack.enter_context(strategy.scope())
+    with scope_of(variable), contextlib.ExitStack() as stack:
         if variable is not None:
             stack.enter_context(tf.distribute.get_strategy().extended.colocate_vars_with(variable))
         yield

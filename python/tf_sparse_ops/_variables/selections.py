@@ -54,12 +54,18 @@ class Selection:
         tensor_ids: For a region that was fixed by the value of a tensor, the moving set that the
             same arguments make where that value is not known, as in a `tf.function`.
         sparse_gradient: Whether a sparse gradient of the parent stays sparse on the slice.
+        original: The 16-bit slice or weight that the elements are a float32 copy of, if any.
     """
 
     region: Region
     moving: Moving | None = None
     tensor_ids: Moving | None = None
     sparse_gradient: bool = False
+    original: AnyVariable | None = None
+
+    def parent_for(self, viewed: AnyVariable) -> AnyVariable:
+        """What a slice of `viewed` gives as its parent."""
+        return viewed if self.original is None else getattr(self.original, "parent", self.original)
 
     def with_sparse_gradient(self) -> Selection:
         """The same elements, whose gradient stays a list of rows where the parent's is one."""

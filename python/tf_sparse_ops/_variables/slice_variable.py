@@ -108,12 +108,11 @@ class MirroredSlice(tf_names.MirroredVariable, SliceVariable):
         name = name or default_name(parent.name)
         selection = choose(parent, key, indices, axis, sparse_gradient)
         copies = [SliceVariable(replica, selection, name=name) for replica in storage.values]
-        self._parent = parent
+        self._parent = selection.parent_for(parent)
         self._number = copies[0]._number
         policy = tf_names.update_policy(storage)
         super().__init__(storage.distribute_strategy, copies, storage.aggregation, policy)
-        if self._moving is None:
-            self._link_from_parent()
+        self._link_from_parent()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("_self_", "__")) or name in ("_values", "_attribute_sentinel"):

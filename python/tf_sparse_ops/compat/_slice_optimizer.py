@@ -76,6 +76,8 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
             "freeze", those get no update and no state, and a graph computes no gradient for them.
     """
 
+    _excluded: tuple[list[tf.Variable], Sequence[str] | None] | None = None
+
     def __init__(
         self,
         inner: tf_keras.optimizers.Optimizer | tf_keras.optimizers.legacy.Optimizer | str,
@@ -113,20 +115,31 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
         if hasattr(self, "_layout") and self._layout.refused:
             raise ValueError(_OTHER_STATE)
         plan = plan.for_weights(var_list)
-        parts = [(i, part) for i, weight in enumerate(var_list) for part in plan.parts(weight)]
         facts = [
             (i, part._digest if isinstance(part, SliceVariable) else part.shape.as_list())
-            for i, part in parts
+            for i, weight in enumerate(var_list)
+            for part in plan.parts(weight)
         ]
         with tf.init_scope():
-            digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+            without_copies = _digest(facts)
+            # A checkpoint from before there were float32 copies has 16-bit slots, and goes on so.
+            if f"trains_{without_copies}" not in trackables.awaited_edges(self, "_layout"):
+                plan.make_copies(_new_variable, lambda _: False)
+            digest = _digest([*facts, "float32"]) if plan.copies.variables else without_copies
             layout = _Layout(digest, inner.iterations)
-            self.__dict__["_layout"] = layout  # It stays, even if a waiting restore raises below.
+            # It stays, even if a waiting restore raises below.
+            self.__dict__.update(_layout=layout, _without_copies=without_copies)
             self._track_trackable(layout, "_layout", overwrite=True)
+            if plan.copies.variables:  # A legacy optimizer saves the slots of what is tracked.
+                self._copies = [*plan.copies.variables, *plan.shown]
+            if self._excluded is not None:
+                weights, names = self._excluded
+                parts = [plan.copies.of(p) for weight in weights for p in plan.parts(weight)]
+                inner.exclude_from_weight_decay([*weights, *parts], names)
             if isinstance(inner, tf_keras.optimizers.Optimizer):
-                inner.build(plan.trained)
+                inner.build(plan.shown)
             else:
-                inner._create_all_weights(plan.trained)
+                inner._create_all_weights(plan.shown)
         self._plan = plan
 
     @tf.autograph.experimental.do_not_convert
@@ -142,35 +155,42 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
         weights = [weight for _, weight in pairs]
         self.build(weights)
         gradients, variables, checks = self._plan.cut([given for given, _ in pairs], weights)
-        parts = list(zip(gradients, variables, strict=True))
+        parts = list(zip(*self._plan.copies.widened(gradients, variables), strict=True))
         aggregate = experimental_aggregate_gradients and not skip_gradients_aggregation
-        with tf.control_dependencies([tf.group(checks)]):
+        with tf.control_dependencies([tf.group(checks)]), self._plan.copies.updating():
             return self.inner_optimizer.apply_gradients(
                 parts, name=name, experimental_aggregate_gradients=aggregate
             )
 
     @property
     def variables(self) -> list[tf.Variable]:
-        """The state, all of which is the inner optimizer's."""
+        """The inner optimizer's state, and then the float32 copies of 16-bit slices."""
+        return [*self._inner_variables, *self._plan.copies.variables]
+
+    @property
+    def _inner_variables(self) -> list[tf.Variable]:
         variables = self.inner_optimizer.variables
         return variables if isinstance(variables, list) else variables()
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`."""
-        self.inner_optimizer.set_weights(weights)
+        count = len(self._inner_variables)
+        self.inner_optimizer.set_weights(weights[:count])
+        for variable, value in zip(self._plan.copies.variables, weights[count:], strict=False):
+            variable.assign(value)
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[tf.Variable] | None = None, var_names: Sequence[str] | None = None
     ) -> None:
         """Excludes weights, with their slices, from the inner optimizer's weight decay."""
-        weights = list(var_list or [])
-        parts = [part for weight in weights for part in self._parts(weight)]
-        self.inner_optimizer.exclude_from_weight_decay(weights + parts, var_names)
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)  # It may refuse.
+        self.__dict__["_excluded"] = list(var_list or []), var_names
 
     def finalize_variable_values(self, var_list: Sequence[tf.Variable]) -> None:
         """Ends training, as `fit` does."""
         if isinstance(self.inner_optimizer, tf_keras.optimizers.Optimizer):
-            self.inner_optimizer.finalize_variable_values(self._plan.trained)
+            with self._plan.copies.updating():
+                self.inner_optimizer.finalize_variable_values(self._plan.shown)
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
         # The base class keeps its first answer, which before `build` lacks the layout.
@@ -197,9 +217,11 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
                 "model.optimizer.build(model.trainable_variables) before load_weights."
             )
         digest = np.asarray(store["layout"]).tobytes().decode() if "layout" in names else None
-        if digest != self._layout.digest or len(names) != len(self.variables) + 1:
+        sizes = {self._without_copies: self._inner_variables, self._layout.digest: self.variables}
+        if digest not in sizes or len(names) != len(sizes[digest]) + 1:
             raise ValueError(_OTHER_STATE)
-        self.set_weights([np.asarray(store[str(i)]) for i in range(len(self.variables))])
+        variables = enumerate(sizes[digest])
+        self.set_weights([np.asarray(store[str(i)], v.dtype.as_numpy_dtype) for i, v in variables])
 
     def get_config(self) -> dict[str, Any]:
         """Enough for the model to be saved and served. It does not describe the slices."""
@@ -212,6 +234,14 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
             "A saved tf_keras model does not describe its SliceOptimizer's slices. Load it with "
             "compile=False. To resume training, use tf.train.Checkpoint or save_weights."
         )
+
+
+def _digest(facts: Sequence[object]) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _new_variable(values: tf.Tensor, name: str) -> tf.Variable:
+    return tf.Variable(values, trainable=False, name=name)
 
 
 def _inner(inner: Any) -> Any:

@@ -25,7 +25,7 @@ from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import OptimizerState, label
 from tf_sparse_ops._tables.keys import keys_of
 from tf_sparse_ops._variables import access, pending, replicas
-from tf_sparse_ops._variables.core import SliceCore, moving_of
+from tf_sparse_ops._variables.core import SliceCore, moving_of, original_of
 from tf_sparse_ops.optimizers import _eager_ids, _preparation, _refusals, _resetting, _table_costs
 from tf_sparse_ops.optimizers._accumulation import Accumulator
 from tf_sparse_ops.optimizers._averages import Average, Clock
@@ -44,7 +44,8 @@ _OWN_DEFAULTS = {"rounding": "stochastic", "seed": None, "track_changes": False}
 def inherit_exclusions(optimizer: Optimizer, variables: Sequence[AnyVariable]) -> None:
     """Excludes from weight decay the slices of a variable that was excluded."""
     for variable in variables:
-        ancestor = variable
+        ancestor = original_of(variable)
+        OptimizerState(optimizer).inherit_exclusion(variable, ancestor)
         while isinstance(ancestor, SliceCore):
             ancestor = ancestor.parent
             OptimizerState(optimizer).inherit_exclusion(variable, ancestor)
@@ -81,7 +82,7 @@ class FusedOptimizer(KeepsState, Continues):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **{name: plain_int(value) for name, value in kwargs.items()})
-        self._state = State()
+        self._state = State(first_slot=len(self.variables))
         self.rounding, self.seed, self.track_changes = rounding, seed, track_changes
 
     def get_config(self) -> dict[str, Any]:
@@ -95,6 +96,10 @@ class FusedOptimizer(KeepsState, Continues):
             raise ValueError(f'rounding = {value!r}, but it must be "nearest" or "stochastic".')
         if name == "seed" and not isinstance(value, int | None):
             raise TypeError(f"seed = {value!r}, but it must be an integer or None.")
+        if name in (*_OWN_DEFAULTS, "use_ema", "gradient_accumulation_steps") and "_state" in vars(
+            self
+        ):
+            self._unload()
         if name in _OWN_DEFAULTS and self.built:
             raise ValueError(f"{name} cannot change once the optimizer is built. Make a new one.")
         if name == "ema_momentum" and "_state" in vars(self):  # Waiting rows need the old one.
@@ -112,7 +117,7 @@ class FusedOptimizer(KeepsState, Continues):
         raise NotImplementedError
 
     def _build_slots(self, variables: list[AnyVariable]) -> None:
-        super().build(variables)
+        super(KeepsState, self).build(variables)
 
     def _row_slot(self) -> tuple[str, str | None] | None:
         """The slot that has one number per row, if any, and its dtype if that is fixed."""
@@ -121,17 +126,12 @@ class FusedOptimizer(KeepsState, Continues):
     def _var_key(self, variable: AnyVariable) -> str:
         return key_of(variable)
 
-    def build(self, variables: Sequence[AnyVariable]) -> None:
-        """Creates the state for `variables`."""
-        if self.built:
-            return
-        self._state.first_slot = len(self.variables)
-        try:
-            self._build(list(variables))
-            self._load_waiting_state()
-        except BaseException:  # Such as an interrupt. Half of the state would be of no use.
-            self._unbuild()
-            raise
+    @property
+    def _targets(self) -> Sequence[AnyVariable]:
+        return self._state.targets
+
+    def _listed(self, variables: Sequence[AnyVariable]) -> Sequence[AnyVariable]:
+        return list({key_of(variable): target_of(variable) for variable in variables}.values())
 
     def _unbuild(self) -> None:
         OptimizerState(self).unbuild(self._state.first_slot)
@@ -139,7 +139,7 @@ class FusedOptimizer(KeepsState, Continues):
 
     def _rebuild(self, variables: list[AnyVariable]) -> None:
         self._unbuild()
-        self._build(variables)
+        self._build_and_load(variables)
 
     def _build(self, variables: list[AnyVariable]) -> None:
         state = self._state
@@ -157,7 +157,7 @@ class FusedOptimizer(KeepsState, Continues):
                 )
             state.trained.setdefault(key_of(variable), trained)
         inherit_exclusions(self, state.targets)
-        with self._making_state(state.targets, state.targets), tf_names.creation_scope():
+        with tf_names.creation_scope():
             self._build_slots(state.targets)
             for trained in state.trained.values():
                 if "average" in trained.slots:
@@ -167,10 +167,14 @@ class FusedOptimizer(KeepsState, Continues):
                 if "gradient_accumulator" in trained.slots:
                     total = trained.slots["gradient_accumulator"]
                     trained.accumulator = Accumulator(total, trained.axis, self.add_variable)
-                self._adopt_keys(trained)
             if self.track_changes:
                 calls = OptimizerState(self).calls
                 state.changes = Changes(state.targets, calls, self.add_variable)
+
+    def _after_build(self) -> None:
+        with tf_names.creation_scope():
+            for trained in self._state.trained.values():
+                self._adopt_keys(trained)
 
     def _adopt_keys(self, trained: Trained) -> None:
         trained.keys = keys_of(trained.variable)
@@ -273,7 +277,9 @@ class FusedOptimizer(KeepsState, Continues):
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
         _refusals.check_placement(self, variables)
-        if not self.built:
+        if self._records.is_guess:
+            variables = [_eager_ids.moving_if_known(v, self._state) for v in variables]
+        if self._records.is_guess or not self.built:
             with keras.name_scope(self.name, caller=self):
                 self.build(variables)
         pairs = list(zip(grads, variables, strict=True))
@@ -299,7 +305,8 @@ class FusedOptimizer(KeepsState, Continues):
         return trained
 
     def _reset(self, variable: AnyVariable, rows: Ids) -> None:
-        _resetting.reset(self._find(variable), rows)
+        if self.built:  # Before that, no row has been trained.
+            _resetting.reset(self._find(variable), rows)
 
     def _check(
         self, trained: list[Trained], gradients: list[Gradient], variables: list[AnyVariable]
@@ -322,6 +329,9 @@ class FusedOptimizer(KeepsState, Continues):
         Args:
             var_list: The variables to set to their averages. By default, all.
         """
+        if var_list is not None and self._is_waiting:
+            self.build(var_list)
+        self._check_loaded("finalize")
         keys = self._state.trained if var_list is None else set(map(key_of, var_list))
         for key, trained in self._state.trained.items():
             _resetting.reset_renewed(trained, self)

@@ -25,9 +25,10 @@ from tf_sparse_ops._private import model_names, tf_names, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables import access
-from tf_sparse_ops._variables.core import weight_of
+from tf_sparse_ops._variables.core import original_of, weight_of
 from tf_sparse_ops.optimizers import _resetting
-from tf_sparse_ops.optimizers._manifest import OPTIONAL, Manifest
+from tf_sparse_ops.optimizers._manifest import COPY, OPTIONAL, Manifest
+from tf_sparse_ops.optimizers._nesting import nested
 from tf_sparse_ops.optimizers._state import State
 
 # An old weight, the new one in its place, and optionally the old position of each new row.
@@ -46,7 +47,7 @@ class _Part:
 
     @property
     def region(self) -> Region:
-        return access.place_of(self.variable).region
+        return access.place_of(original_of(self.variable)).region
 
 
 class _Side:
@@ -54,13 +55,15 @@ class _Side:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.scale: list[keras.Variable] = []
-        while hasattr(optimizer, "inner_optimizer"):
-            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-                self.scale = [optimizer.dynamic_scale, optimizer.step_counter]
-            optimizer = optimizer.inner_optimizer
-        if versions.is_multi_optimizer(optimizer):
-            raise TypeError("Call carry_over on each optimizer of a MultiOptimizer.")
-        self.optimizer = optimizer
+        copies: dict[str, AnyVariable] = {}
+        for one in nested(optimizer):
+            if "_plan" in vars(one):
+                copies = one._plan.copies.storage
+            if hasattr(one, "dynamic_scale"):
+                self.scale = [one.dynamic_scale, one.step_counter]
+            if versions.is_multi_optimizer(one):
+                raise TypeError("Call carry_over on each optimizer of a MultiOptimizer.")
+        self.optimizer = optimizer = nested(optimizer)[-1]
         self.state: State | None = vars(optimizer).get("_state")
         self.row_role = ((self.state and optimizer._row_slot()) or [None])[0]
         targets = self.state.targets if self.state else model_names.built_for(optimizer)
@@ -80,6 +83,8 @@ class _Side:
                 parts[key].slots[role] = variable
         self.by_weight: dict[str, list[_Part]] = collections.defaultdict(list)
         for part in parts.values():
+            if (stored := copies.get(tf_names.unique_id(original_of(part.variable)))) is not None:
+                part.slots[COPY] = stored
             self.by_weight[tf_names.unique_id(weight_of(part.variable))].append(part)
 
     @property
@@ -197,7 +202,7 @@ def _check(moves: Sequence[_Move], ours: _Side, theirs: _Side) -> None:
     if ours.state is None and ours.counters[0].numpy():
         raise ValueError(f"{new} is a stock optimizer that has taken steps. Use a new one.")
     for _, olds, news in moves:
-        if absent := sorted(news[0].slots.keys() - olds[0].slots.keys() - {"average"}):
+        if absent := sorted(news[0].slots.keys() - olds[0].slots.keys() - {"average", COPY}):
             raise ValueError(f"{new} needs the slots {absent}, which {old} does not have.")
         for part in (*olds, *news):
             for role, slot in part.slots.items():
@@ -232,8 +237,8 @@ def _reset_renewed(ours: _Side, theirs: _Side) -> None:
 
 def _fresh(part: _Part, role: str) -> tf.Tensor:
     slot = part.slots[role]
-    if role == "average":  # That of an element which never moved is the element.
-        weights = tf.convert_to_tensor(part.variable)
+    if role in ("average", COPY):  # That of an element which never moved is the element.
+        weights = tf.convert_to_tensor(original_of(part.variable))
         weights = weights if tuple(weights.shape) == tuple(slot.shape) else to_reals(weights)
         return tf.cast(widen(weights), slot.dtype)
     if role in part.initial:

@@ -12,7 +12,7 @@ from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._tables.snapshots import Snapshot
 from tf_sparse_ops._variables import access, replicas
-from tf_sparse_ops._variables.core import SliceCore, weight_of
+from tf_sparse_ops._variables.core import SliceCore, original_of, weight_of
 from tf_sparse_ops.optimizers._manifest import CHAIN, slot_prefix
 
 AddVariable = Callable[..., keras.Variable]
@@ -58,7 +58,7 @@ class Shipped:
 
     def __init__(self, parts: Sequence[AnyVariable], add_variable: AddVariable) -> None:
         weight = weight_of(parts[0])
-        self.slices = [part._region for part in parts if isinstance(part, SliceCore)]
+        self.slices = [original_of(part)._region for part in parts if isinstance(part, SliceCore)]
         hashes, _ = Snapshot(weight).hashes(without=self.slices)
         with replicas.on_host_of(weight):
             self._variable = add_variable(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -13,13 +13,17 @@ from tf_sparse_ops._private import keras_names, patches, tf_names, trackables
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import Store, label
 from tf_sparse_ops._private.trackables import SavedObject
+from tf_sparse_ops._variables import pending, replicas
 from tf_sparse_ops._variables.core import weight_of
-from tf_sparse_ops.optimizers._manifest import Manifest
+from tf_sparse_ops.optimizers._manifest import ROW_LIST, Manifest
+from tf_sparse_ops.optimizers._migration import Migration
+from tf_sparse_ops.optimizers._nesting import innermost
 from tf_sparse_ops.optimizers._saving import SavedState
 
-# An edge to an empty node, which leads back to the optimizer. A restore finds no match for it,
-# which is how we get to see the saved optimizer before anything is written.
-_EDGE = "tso_format_2"
+# A restore is told that the optimizer lacks these edges, which is how we get to see the saved
+# optimizer before anything is written. The first leads to an empty node, which leads back. The
+# second serves format 1 and stock checkpoints, and its variable is reached by another edge too.
+_EDGE, _COUNTER_EDGE = "tso_format_2", "_iterations"
 
 
 @dataclasses.dataclass
@@ -27,17 +31,23 @@ class _Records:
     """What neither Keras nor TensorFlow should track.
 
     Attributes:
-        weights: The variables that a checkpoint lists for the optimizer.
-        targets: The variables and fixed slices that state is kept for.
+        weights: What `build` was given.
+        is_guess: Whether a load has built the optimizer, and nobody has named its weights since.
         marker: The node at the end of `_EDGE`.
         awaited: The optimizer in a checkpoint that was restored before this one was built.
+        migration: What that checkpoint, or the last, has left to do.
+        on_restore: Goes on with a restore when that gives the optimizer its counter.
         files: Loads and saves the state in Keras files.
+        load_of_state: The load of a Keras file that last brought state.
     """
 
     weights: Sequence[AnyVariable] = ()
-    targets: Sequence[AnyVariable] = ()
+    is_guess: bool = False
     marker: trackables.AutoTrackable = dataclasses.field(default_factory=trackables.AutoTrackable)
     awaited: SavedObject | None = None
+    migration: Migration = dataclasses.field(default_factory=lambda: Migration({}))
+    on_restore: pending.Work | None = None
+    load_of_state: keras_names.Load | None = None
     files: SavedState = dataclasses.field(default_factory=SavedState)
 
 
@@ -46,6 +56,10 @@ class KeepsState(keras.optimizers.Optimizer):
 
     In a Keras file, state finds its weight. A checkpoint goes by position, so it is refused if it
     was saved for another list of weights.
+
+    A load builds the optimizer for the weights that the state is for, so that any call finds it.
+    If the first step then comes with other weights, it is built again, and the state goes to those.
+    Only where the weights cannot be found, as in a pickle, does state wait for `build`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -54,74 +68,195 @@ class KeepsState(keras.optimizers.Optimizer):
         self._records = _Records()
         self._records.marker.optimizer = self
 
-    @contextlib.contextmanager
-    def _making_state(
-        self, weights: Sequence[AnyVariable], targets: Sequence[AnyVariable]
-    ) -> Iterator[None]:
-        """The scope in which a subclass makes its slots. See `_Records` for the arguments."""
-        records, saved = self._records, self._records.awaited
-        records.weights, records.targets = weights, targets
-        fewer = saved is not None and self._check_weights(saved, saved.matches_so_far(), weights)
-        yield
-        if fewer:
-            self._check_fewer_weights()
-        records.awaited = None
+    # A subclass has these.
 
-    def _load_waiting_state(self) -> None:
-        """Loads what a Keras file brought before the optimizer was built."""
-        with tf_names.creation_scope():
-            self._records.files.finish(self, self._records.targets, self._complete_stock_state)
+    @property
+    def _targets(self) -> Sequence[AnyVariable]:
+        """The variables and fixed slices that state is kept for."""
+        raise NotImplementedError
+
+    def _listed(self, variables: Sequence[AnyVariable]) -> Sequence[AnyVariable]:
+        """The variables that a checkpoint lists for an optimizer that is built for `variables`."""
+        raise NotImplementedError
+
+    def _build(self, variables: list[AnyVariable]) -> None:
+        """Makes the state."""
+        raise NotImplementedError
+
+    def _unbuild(self) -> None:
+        """Undoes `_build`, or as much of it as has been done."""
+        raise NotImplementedError
+
+    def _after_build(self) -> None:
+        """Called once the state is made, and any that waited is loaded."""
 
     def _complete_stock_state(self) -> None:
-        """Called after a load of a stock optimizer's state, which lacks some variables of ours."""
+        """Called after a load of state that lacks some variables, as a stock optimizer's does."""
+
+    def _weights_for(
+        self, saved: list[AnyVariable], trainable: list[AnyVariable]
+    ) -> list[AnyVariable]:
+        """What to build for, in a model where the state of a file is for the weights `saved`."""
+        return saved
+
+    def build(self, variables: Sequence[AnyVariable]) -> None:
+        """Creates the state for `variables`."""
+        records, variables = self._records, keras_names.weights_to_build_for(variables)
+        if records.is_guess and _identities(variables) != _identities(records.weights):
+            self._unload()
+        records.is_guess = False
+        if not self.built:
+            self._build_and_load(variables)
+
+    def _build_and_load(self, variables: Sequence[AnyVariable], *, is_guess: bool = False) -> None:
+        records, saved = self._records, self._records.awaited
+        records.weights = list(variables)
+        fewer = saved is not None and self._check_weights(saved, saved.matches_so_far())
+        try:
+            self._build(list(variables))
+            if fewer:
+                self._check_fewer_weights()
+            with tf_names.creation_scope():
+                records.migration.finish(self)
+                records.files.finish(self, self._targets, self._complete_stock_state, is_guess)
+        except BaseException:  # Such as an interrupt. Half of the state would be of no use.
+            self._unbuild()
+            raise
+        records.awaited, records.is_guess = None, is_guess
+        self._after_build()
+
+    def _guess(self, variables: Sequence[AnyVariable]) -> None:
+        """Builds for the weights that loaded state is for. State that does not fit waits on."""
+        with (
+            replicas.scope_of(keras_names.OptimizerState(self).calls),
+            keras.name_scope(self.name, caller=self),
+            contextlib.suppress(ValueError),
+        ):
+            self._build_and_load(variables, is_guess=True)
+
+    def _unload(self) -> None:
+        """If a load has built the optimizer, undoes that, and lets the state wait for `build`."""
+        if self._records.is_guess:
+            self._records.is_guess = False
+            with tf_names.creation_scope():
+                self._records.files.take_back(self, self._targets, self._unbuild)
+
+    @property
+    def _is_waiting(self) -> bool:
+        """Whether state has been loaded for weights that cannot be found."""
+        if (saved := self._records.awaited) is not None and not self.built:
+            self._guess_from(saved)  # A model may have made its weights since the restore.
+            return not self.built and bool(_listed_in(saved))
+        return self._records.files.is_waiting
+
+    def _check_loaded(self, action: str) -> None:
+        if self._is_waiting:
+            raise _not_loaded(self.name, action)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        """Excludes variables, with their slices, from weight decay. Call it before `build`."""
+        self._unload()
+        super().exclude_from_weight_decay(var_list, var_names)
+
+    # Keras files.
 
     def save_own_variables(self, store: Store) -> None:
         """Writes the optimizer's state to a Keras file."""
-        self._records.files.save(self, self._records.targets if self.built else (), store)
+        if self._records.awaited is not None:
+            self._check_loaded("be saved")
+        self._records.files.save(self, self._targets if self.built else (), store)
 
     def load_own_variables(self, store: Store) -> None:
         """Reads the optimizer's state from a Keras file, or raises if it does not fit."""
-        self._records.files.load(self, self._records.targets, store, self._complete_stock_state)
+        records, load = self._records, keras_names.load_under_way()
+        if records.is_guess:
+            records.is_guess = False
+            self._unbuild()
+        records.awaited, model = None, load.model if load else None
+        for one in innermost(self):
+            if isinstance(one, KeepsState):
+                one._records.load_of_state = load
+        with records.files.loading(self, self._targets, store, self._complete_stock_state) as files:
+            if model is not None and files.is_waiting:
+                is_alone = innermost(self) == innermost(getattr(model, "optimizer", self))
+                if found := files.find_weights(model, is_alone=is_alone):
+                    self._guess(self._weights_for(found, model.trainable_weights))
+
+    def _is_loaded_with(self, weight: AnyVariable, *, from_checkpoint: bool) -> bool:
+        """Whether the file that is giving `weight` a value holds the optimizer's state too."""
+        if from_checkpoint:
+            return not trackables.restored_without(weight, keras_names.OptimizerState(self).calls)
+        load = self._records.load_of_state
+        return load is not None and load.is_under_way()
+
+    # Object checkpoints.
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **kwargs))
-        return children | {_EDGE: self._records.marker} if save_type == "checkpoint" else children
+        if save_type == "checkpoint":
+            children[_EDGE] = self._records.marker
+            if self._records.files.is_waiting:
+                error = _not_loaded(self.name, "go into a checkpoint")
+                children["waiting_state"] = trackables.Unsavable(error)
+        return children
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name != _EDGE:
+        if name not in (_EDGE, _COUNTER_EDGE):
             return super()._lookup_dependency(name, *args, **kwargs)
-        patches.on_unmatched_edge(self, name, self._on_restore)
+        patches.on_unmatched_edge(self, name, lambda end: self._on_restore(end.owner(name)))
         return None
 
-    def _on_restore(self, marker: SavedObject) -> None:
-        saved = marker.children["optimizer"]
+    def _on_restore(self, saved: SavedObject) -> None:
+        records = self._records
+        if records.on_restore is not None and records.on_restore.owner == saved:
+            return  # The other edge has told of it.
+        records.files, records.migration = SavedState(), Migration.prepare(saved)
         if not self.built:
-            self._records.awaited = saved
-        elif self._check_weights(saved, saved.matches_outside_optimizers(), self._records.weights):
+            records.awaited = saved
+        elif self._check_weights(saved, saved.matches_outside_optimizers()):
             self._check_fewer_weights()
+        records.on_restore = pending.Work(owner=saved, after_restore=self._after_restore)
+        records.on_restore.attach(keras_names.OptimizerState(self).calls)
 
-    def _check_weights(
-        self, saved: SavedObject, matches: dict[int, Any], weights: Sequence[AnyVariable]
-    ) -> bool:
-        """Raises unless `weights` start the saved list. Returns whether that is longer."""
-        listed = saved.children.get("_trainable_variables")
-        if listed is None or not listed.children:
-            return False
-        for i, weight in enumerate(map(weight_of, weights)):
-            theirs = listed.children.get(str(i))
-            while theirs is not None and "parent" in theirs.children:
-                theirs = theirs.children["parent"]
-            if theirs is None:
+    def _after_restore(self) -> None:
+        """By now the restore has matched all objects, though it may not have written them all."""
+        records = self._records
+        records.on_restore = None
+        if self.built:
+            with tf_names.creation_scope():
+                records.migration.finish(self)
+        elif records.awaited is not None:
+            self._guess_from(records.awaited)
+
+    def _guess_from(self, saved: SavedObject) -> None:
+        matches = saved.matches_so_far()
+        found = [matches[one.number] for one in _listed_in(saved) if one.number in matches]
+        # A moving set on another axis than the first has lists of another length.
+        lengths = [v.shape[0] for v in saved.list_at("_variables") if v.name.endswith(ROW_LIST)]
+        if (
+            found
+            and len(found) == len(_listed_in(saved))
+            and lengths in ([], [max((*weight.shape, 1)[0], 1) for weight in found])
+        ):
+            self._guess(found)
+
+    def _check_weights(self, saved: SavedObject, matches: dict[int, Any]) -> bool:
+        """Raises unless our weights start the saved list. Returns whether that is longer."""
+        listed, weights = _listed_in(saved), self._listed(self._records.weights)
+        for i, weight in enumerate(map(weight_of, weights if listed else ())):
+            if i >= len(listed):
                 raise self._misfit(f"has no state for {label(weight)}")
+            theirs = listed[i]
+            while "parent" in theirs.children:
+                theirs = theirs.children["parent"]
             match = matches.get(theirs.number, weight)
             if tf_names.unique_id(match) != tf_names.unique_id(weight):
                 raise self._misfit(f"would give the state of {label(match)} to {label(weight)}")
-        return len(listed.children) > len(weights)
+        return len(listed) > len(weights)
 
     def _check_fewer_weights(self) -> None:
         """State is still in its place after the last weights were frozen, if it comes by weight."""
-        variables = self.variables
-        keys = Manifest.of(variables, self._records.targets, with_values=False).keys
+        keys = Manifest.of(self.variables, self._targets, with_values=False).keys
         owners = [part[0] if part else -1 for part, _, _ in keys]
         if owners != sorted(owners):
             raise self._misfit("has state for weights that are not trained now")
@@ -132,3 +267,19 @@ class KeepsState(keras.optimizers.Optimizer):
             "was saved. Make the same ones trainable, or restore the model into one that has no "
             "optimizer."
         )
+
+
+def _not_loaded(name: str, action: str) -> ValueError:
+    return ValueError(
+        f"{name} cannot {action} yet: it has been given saved state, but does not know the "
+        "variables that this is for. Call its build(variables) first."
+    )
+
+
+def _listed_in(saved: SavedObject) -> list[SavedObject]:
+    """The variables that a saved optimizer was built for."""
+    return saved.list_at("_trainable_variables")
+
+
+def _identities(variables: Sequence[AnyVariable]) -> list[int]:
+    return [id(tf_names.stored(variable)) for variable in variables]

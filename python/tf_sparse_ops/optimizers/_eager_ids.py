@@ -39,6 +39,12 @@ def known_form(
     return variable if moving_of(variable) else _as_moving(variable)
 
 
+def moving_if_known(variable: AnyVariable, state: State) -> AnyVariable:
+    """For the first step after a load, whose state tells that the ids of `variable` move."""
+    is_new = _tensor_ids(variable) and key_of(variable) not in state.trained
+    return _as_moving(variable) if is_new and key_of(variable.parent) in state.trained else variable
+
+
 def _tensor_ids(variable: AnyVariable) -> Moving | None:
     return variable._selection.tensor_ids if isinstance(variable, SliceCore) else None
 

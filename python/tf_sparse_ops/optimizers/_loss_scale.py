@@ -10,13 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._backends.dtypes import to_reals
-from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import Store
+from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.optimizers._base import register
 from tf_sparse_ops.optimizers._checkpoints import KeepsState
 from tf_sparse_ops.optimizers._slice_optimizer import SliceOptimizer
 from tf_sparse_ops.optimizers._wrapper import Wrapper
+
+_OWN_VARIABLES = 4  # Two that every optimizer has, and then the step counter and the scale.
 
 
 @register
@@ -35,6 +38,15 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         **kwargs: The other arguments of the Keras class, which may also come by position.
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Keras makes these in `build`, so that a load before it would lose them.
+        scale = keras.initializers.Constant(self.initial_scale)
+        self.__dict__.update(
+            step_counter=self.add_variable((), dtype="int", name="step_counter"),
+            dynamic_scale=self.add_variable((), scale, "float32", name="dynamic_scale"),
+        )
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "loss_scale_factor" and value is not None:
             raise AttributeError(
@@ -46,12 +58,13 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         return tf_names.unique_id(variable)
 
     def build(self, var_list: Sequence[AnyVariable]) -> None:
-        """Creates the scale, and builds the inner optimizer."""
+        """Builds the inner optimizer."""
         if self.built:
             return
+        var_list = keras_names.weights_to_build_for(var_list)
         with tf_names.creation_scope(), self._without_state():
-            super().build(var_list)
-            self._load_scale(self.__dict__.pop("_waiting_scale", ()))
+            self.inner_optimizer.build(var_list)
+            keras.optimizers.Optimizer.build(self, var_list)
 
     @tf.autograph.experimental.do_not_convert
     def apply(
@@ -73,9 +86,13 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             super().apply(parts, variables)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        """Multiplies by the scale, which before `build` may be one that was loaded."""
-        waiting = vars(self).get("_waiting_scale")
-        return loss * float(waiting[1]) if waiting else super().scale_loss(loss)
+        """Multiplies by the scale."""
+        return keras.ops.multiply(loss, self.dynamic_scale)
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Sets `variables`, which end with those of the inner optimizer."""
+        self.inner_optimizer.set_weights(weights[_OWN_VARIABLES:])
+        super().set_weights(weights[:_OWN_VARIABLES])
 
     def check_finite(self, grads: Sequence[TapeGradient | None]) -> tf.Tensor:
         """Whether every gradient of every replica is finite."""
@@ -93,19 +110,17 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
     def load_own_variables(self, store: Store) -> None:
         """Reads the scale from a Keras file. The inner optimizer loads its own state."""
+        count = len(store.keys())
         if not isinstance(self.inner_optimizer, KeepsState):  # A stock one has only this copy.
-            super().load_own_variables(store)
-            return
-        own = [np.asarray(store[str(i)]) for i in range(min(len(store.keys()), 4))]
-        # Saved before it was built, its entry goes on with the inner counter and learning rate.
-        scale = (
-            tuple(own[2:]) if len(store.keys()) > 4 and own[2].shape == own[3].shape == () else ()
-        )
-        if self.built:
-            self._load_scale(scale)
-        else:
-            self.__dict__["_waiting_scale"] = scale
-
-    def _load_scale(self, values: Sequence[np.ndarray]) -> None:
-        for variable, value in zip((self.step_counter, self.dynamic_scale), values, strict=False):
-            variable.assign(value)
+            load = keras_names.load_under_way()
+            if load is not None and load.model is not None and count > len(self.variables):
+                with replicas.scope_of(self.dynamic_scale):
+                    self.build(load.model.trainable_weights)
+            if count == len(self.variables):
+                super().load_own_variables(store)
+                return
+        # Before `build`, format 2 has no scale. It goes on with the inner counter and rate.
+        own = [np.asarray(store[str(i)]) for i in (2, 3) if count > _OWN_VARIABLES]
+        if [value.shape for value in own] == [(), ()]:
+            self.step_counter.assign(own[0])
+            self.dynamic_scale.assign(own[1])

@@ -18,14 +18,13 @@ from tf_sparse_ops.optimizers import _identity
 from tf_sparse_ops.optimizers._identity import Weight
 
 FORMAT = 3
-CHAIN = "_delta_chain"
+CHAIN, COPY, ROW_LIST = "_delta_chain", "_float32_copy", "_gradient_accumulator_ids"
+STAMPS = "_change_stamps"  # What format 2 has in place of row hashes.
 # How the names end of the variables that a stock optimizer lacks, and that can be made anew: those
-# that list the rows of an accumulated gradient, and those of `track_changes`.
+# that list the rows of an accumulated gradient, those of `track_changes`, and float32 copies.
 OPTIONAL = (
     *(f"_gradient_accumulator_{name}" for name in ("ids", "listed", "count")),
-    "_row_hashes",
-    "_change_stamps",  # What format 2 has in their place.
-    CHAIN,
+    *(CHAIN, "_row_hashes", STAMPS, COPY),
 )
 
 Part = tuple[int, str]  # The position of a weight, and the digest of a region or "" for all of it.
@@ -35,11 +34,15 @@ Key = tuple[Part | None, str, int]
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """The weights that an optimizer trains, the parts of them, and a key for each variable."""
+    """The weights that an optimizer trains, the parts of them, and a key for each variable.
+
+    Format 2 has no `shapes`, which are those of the variables.
+    """
 
     weights: list[Weight]
     parts: list[Part]
     keys: list[Key]
+    shapes: list[tuple[int, ...]]
 
     @staticmethod
     def of(
@@ -76,7 +79,7 @@ class Manifest:
                 seen[name] += 1
             keys.append((part, role, seen[part, role]))
             seen[part, role] += 1
-        return Manifest(weights, parts, keys)
+        return Manifest(weights, parts, keys, [tuple(v.shape) for v in variables])
 
     def in_terms_of(self, saved: Manifest) -> Manifest:
         """This, with the positions that its weights have in `saved`; negative for new ones."""
@@ -86,12 +89,12 @@ class Manifest:
             return pairs.get(part[0], -1 - part[0]), part[1]
 
         keys = [(part and moved(part), role, count) for part, role, count in self.keys]
-        return Manifest(self.weights, list(map(moved, self.parts)), keys)
+        return dataclasses.replace(self, parts=list(map(moved, self.parts)), keys=keys)
 
     def to_array(self) -> np.ndarray:
         """As JSON, in bytes that a Keras file can hold."""
         weights = list(map(dataclasses.astuple, self.weights))
-        fields = {"format": FORMAT, "weights": weights, "parts": self.parts, "keys": self.keys}
+        fields = {"format": FORMAT, **vars(self), "weights": weights}
         return np.frombuffer(json.dumps(fields).encode(), np.uint8)
 
     @staticmethod
@@ -107,6 +110,7 @@ class Manifest:
             list(map(Weight.from_json, fields["weights"])),
             list(map(tuple, fields["parts"])),
             [(part and tuple(part), role, count) for part, role, count in fields["keys"]],
+            list(map(tuple, fields.get("shapes", []))),
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,7 @@ from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._gradients import stand_ins, terms
 from tf_sparse_ops._private import tf_names
-from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.keys import keys_of
 from tf_sparse_ops._variables.core import moving_of, weight_of
@@ -21,6 +21,7 @@ from tf_sparse_ops._variables.selections import Selection
 from tf_sparse_ops._variables.sharded import ShardedSlice
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import _identity, _table_costs
+from tf_sparse_ops.optimizers._float32 import Copies, MakeVariable, needs_copy
 from tf_sparse_ops.optimizers._identity import Weight
 
 # The gradients of what is trained, what that is, and ops that raise for a bad gradient.
@@ -36,7 +37,9 @@ class Plan:
         others: Whether to "train" or "freeze" the weights that have no slice.
         saved_weights: The weights that such a config lists.
         weights: What `build` was given.
-        trained: What the inner optimizer was built for.
+        trained: The slices and whole weights that are trained.
+        copies: The float32 copies of some of those.
+        before_build: Each optimizer that `build` has built, with its number of variables before.
         by_weight: The slices of each weight, by its key.
     """
 
@@ -45,6 +48,8 @@ class Plan:
     saved_weights: list[Weight] = dataclasses.field(default_factory=list)
     weights: list[AnyVariable] = dataclasses.field(default_factory=list)
     trained: list[AnyVariable] = dataclasses.field(default_factory=list)
+    copies: Copies = dataclasses.field(default_factory=Copies)
+    before_build: list[tuple[Optimizer, int]] = dataclasses.field(default_factory=list)
     by_weight: dict[str, list[SliceVariable]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
@@ -81,12 +86,16 @@ class Plan:
         whole = self.others == "train" or isinstance(weight, SliceVariable)
         return self.by_weight.get(tf_names.unique_id(weight), [weight] * whole)
 
+    def revived(self, weights: Sequence[AnyVariable]) -> Plan:
+        """Makes the slices that came from a config, among the trainable `weights`."""
+        if any(isinstance(part, dict) for part in self.slices):
+            self.slices = _revive(self.slices, self.saved_weights, list(weights))
+            self._group()
+        return self
+
     def for_weights(self, weights: Sequence[AnyVariable]) -> Plan:
-        """The plan once the trainable `weights` are known. This one stays as it is."""
-        plan = dataclasses.replace(self, weights=list(weights))
-        if any(isinstance(part, dict) for part in plan.slices):
-            plan.slices = _revive(plan.slices, plan.saved_weights, plan.weights)
-            plan._group()
+        """The plan once the trainable `weights` are known."""
+        plan = dataclasses.replace(self.revived(weights), weights=list(weights))
         known = set(map(tf_names.unique_id, weights))
         for key, (part, *_) in plan.by_weight.items():
             if key not in known:
@@ -102,6 +111,16 @@ class Plan:
                 )
         plan.trained = [part for weight in weights for part in plan.parts(weight)]
         return plan
+
+    def make_copies(self, make: MakeVariable, is_ours: Callable[[AnyVariable], bool]) -> None:
+        """Makes `copies`. `is_ours` tells whether one of our optimizers trains a part."""
+        needed = [p for p in self.trained if needs_copy(p, rounds_stochastically=is_ours(p))]
+        self.copies = Copies(needed, make)
+
+    @property
+    def shown(self) -> list[AnyVariable]:
+        """What the inner optimizer is built for."""
+        return list(map(self.copies.of, self.trained))
 
     def cut(self, grads: Sequence[TapeGradient | None], weights: Sequence[AnyVariable]) -> Cut:
         """Takes gradients for whole weights."""

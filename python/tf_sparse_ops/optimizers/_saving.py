@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import posixpath
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 
+from tf_sparse_ops._backends.dtypes import is_trainable
 from tf_sparse_ops._private import keras_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._variables.core import SliceCore
+from tf_sparse_ops.optimizers import _identity
 from tf_sparse_ops.optimizers._manifest import OPTIONAL, Manifest
 
 _REGIONS = "regions"
@@ -31,46 +36,78 @@ class _MisfitError(ValueError):
 
 @dataclasses.dataclass
 class _Saved:
-    """An optimizer's entry in a file. Format 1 and stock Keras write no manifest."""
+    """An optimizer's entry in a file. Format 1 and stock Keras write no manifest.
 
-    values: list[np.ndarray]
+    Each of `values` is a function, so that only one of them need be in memory at a time.
+    """
+
+    values: list[Callable[[], np.ndarray]]
     digests: np.ndarray
     manifest: Manifest | None
     weights_are_loaded: bool
 
     @staticmethod
+    def of(optimizer: Optimizer, trained: Sequence[AnyVariable]) -> _Saved:
+        variables = optimizer.variables
+        manifest = Manifest.of(variables, trained, with_values=True)
+        return _Saved([v.numpy for v in variables], _digests(trained), manifest, True)
+
+    @staticmethod
     def read(store: Store) -> _Saved:
         keys, path, manifest = list(store.keys()), keras_names.entry_path(store), None
-        values = [np.asarray(store[str(i)]) for i in range(len(keys) - (_REGIONS in keys))]
+        count = len(keys) - (_REGIONS in keys)
+        values = [functools.partial(_read, store, str(i)) for i in range(count)]
         digests = np.asarray(store[_REGIONS] if _REGIONS in keys else [], np.uint64)
         if path is not None:
-            if "json" in list(store.get(f"{path}/{_MANIFEST}").keys()):
+            if "json" in list(store.get(posixpath.join(path, _MANIFEST)).keys()):
                 manifest = Manifest.from_array(np.asarray(store["json"]))
             store.get(path)
         # Keras loads a model's attributes in alphabetical order: `layers`, and then `optimizer`.
-        return _Saved(values, digests, manifest, "optimizer" in (path or "").split("/"))
+        return _Saved(list(values), digests, manifest, "optimizer" in (path or "").split("/"))
 
     def write(self, store: Store) -> None:
         for i, value in enumerate(self.values):
-            store[str(i)] = value
+            store[str(i)] = value()
         if len(self.digests):
             store[_REGIONS] = self.digests
         # It has an entry of its own, so that a stock optimizer can load the rest.
         if self.manifest is not None and (path := keras_names.entry_path(store)) is not None:
-            store.make(f"{path}/{_MANIFEST}")["json"] = self.manifest.to_array()
+            store.make(posixpath.join(path, _MANIFEST))["json"] = self.manifest.to_array()
+
+    def in_memory(self) -> _Saved:
+        """The same, for when the file is closed and all weights are loaded."""
+        values = [functools.partial(np.asarray, value()) for value in self.values]
+        return _Saved(list(values), self.digests, self.manifest, True)
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return (self.manifest and self.manifest.shapes) or [value().shape for value in self.values]
 
     @property
     def is_untrained(self) -> bool:
         """Whether it was saved before its optimizer was built."""
         if self.manifest is not None:
             return not self.manifest.weights
-        shapes = [value.shape for value in self.values]
-        return shapes in ([()], [(), ()]) and not self.values[0] and not len(self.digests)
+        return self.shapes in ([()], [(), ()]) and not self.values[0]() and not len(self.digests)
+
+
+def _read(store: Store, key: str) -> np.ndarray:
+    return np.asarray(store[key])
 
 
 def _digests(variables: Sequence[AnyVariable]) -> np.ndarray:
-    digests = [int(v._digest, 16) for v in variables if isinstance(v, SliceCore)]
+    digests = [int(v._digest, 16) for v in variables if isinstance(v, SliceCore) and v._digest]
     return np.array(digests, np.uint64)
+
+
+@dataclasses.dataclass
+class _Early:
+    """A counter or a learning rate. It is loaded before `build`, so that later changes stay."""
+
+    variable: keras.Variable
+    place: int
+    before: np.ndarray
+    loaded: np.ndarray
 
 
 class SavedState:
@@ -83,49 +120,99 @@ class SavedState:
 
     def __init__(self) -> None:
         self._waiting: _Saved | None = None
-        # The counters and learning rates are loaded at once, so that later changes to them stay.
-        # For each, this has the variable, its value before, and its place in the file.
-        self._early: list[tuple[keras.Variable, np.ndarray, int]] = []
+        self._early: list[_Early] = []
+        self._will_be_skipped = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether there is state that `build` is expected to load."""
+        return self._waiting is not None and not self._will_be_skipped
 
     def save(self, optimizer: Optimizer, trained: Sequence[AnyVariable], store: Store) -> None:
         """Writes the state of `optimizer`, which was built for `trained`."""
-        if self._waiting is not None:
-            values = list(self._waiting.values)
-            for variable, _, place in self._early:
-                values[place] = variable.numpy()
-            dataclasses.replace(self._waiting, values=values).write(store)
+        if self._waiting is None:
+            _Saved.of(optimizer, trained).write(store)
             return
-        variables = optimizer.variables
-        manifest = Manifest.of(variables, trained, with_values=True)
-        _Saved([v.numpy() for v in variables], _digests(trained), manifest, True).write(store)
+        values = list(self._waiting.values)
+        for early in self._early:
+            values[early.place] = early.variable.numpy
+        dataclasses.replace(self._waiting, values=values).write(store)
 
-    def load(
+    @contextlib.contextmanager
+    def loading(
         self,
         optimizer: Optimizer,
         trained: Sequence[AnyVariable],
         store: Store,
         complete: Callable[[], None],
-    ) -> None:
-        """Undoes `save`. Calls `complete` if the file lacks variables that only ours have."""
-        saved, variables = _Saved.read(store), optimizer.variables
-        self._waiting, self._early = None, []
+    ) -> Iterator[SavedState]:
+        """Undoes `save`. Calls `complete` if the file lacks variables that only ours have.
+
+        If the optimizer is not built, the scope may build it. If it does not, the state is read
+        into memory at the end.
+        """
+        saved = _Saved.read(store)
+        self._waiting, self._early, self._will_be_skipped = None, [], False
         if optimizer.built:
             self._load(optimizer, trained, saved, complete)
-            return
-        if not saved.is_untrained:
-            self._waiting = dataclasses.replace(saved, weights_are_loaded=True)
-        places = _early_places(variables, saved)
-        self._early = [(variables[i], variables[i].numpy(), place) for i, place in places.items()]
-        for variable, _, place in self._early:
-            variable.assign(saved.values[place])
+        else:
+            self._wait(optimizer, saved)
+        try:
+            yield self
+        finally:
+            self._waiting = self._waiting and self._waiting.in_memory()
+
+    def _wait(self, optimizer: Optimizer, saved: _Saved) -> None:
+        variables, known = optimizer.variables, {id(one.variable): one for one in self._early}
+        self._waiting, self._early = None if saved.is_untrained else saved, []
+        for i, place in _early_places(variables, saved).items():
+            variable, value = variables[i], saved.values[place]()
+            early = known.get(id(variable)) or _Early(variable, place, variable.numpy(), value)
+            self._early.append(dataclasses.replace(early, place=place))
+            variable.assign(value)
+
+    def find_weights(self, model: keras.Model, *, is_alone: bool) -> list[AnyVariable]:
+        """The weights of `model` that the waiting state is for, if all of them can be found.
+
+        `is_alone` tells that no other optimizer trains the model.
+        """
+        saved = self._waiting
+        assert saved is not None
+        if saved.manifest is None and not is_alone:
+            return []
+        self._will_be_skipped = not len(saved.digests)  # Unless it turns out to fit these.
+        if saved.manifest is None:
+            return list(model.trainable_weights)
+        for weights in (
+            model.trainable_weights,
+            [w for w in model.weights if is_trainable(w.dtype)],
+        ):
+            live = [_identity.Weight.of(w, with_values=saved.weights_are_loaded) for w in weights]
+            pairs = _identity.pair(saved.manifest.weights, live)
+            if len(pairs) == len(saved.manifest.weights):
+                return [weights[i] for i in sorted(pairs, key=pairs.__getitem__)]
+        return []
 
     def finish(
-        self, optimizer: Optimizer, trained: Sequence[AnyVariable], complete: Callable[[], None]
+        self,
+        optimizer: Optimizer,
+        trained: Sequence[AnyVariable],
+        complete: Callable[[], None],
+        is_guess: bool,
     ) -> None:
-        """Loads what has waited for `optimizer` to be built."""
+        """Loads what has waited for `optimizer` to be built. After a wrong guess, it waits on."""
         if self._waiting is not None:
+            if is_guess:
+                _places(optimizer, trained, self._waiting)
             self._load(optimizer, trained, self._waiting, complete)
-        self._waiting, self._early = None, []
+
+    def take_back(
+        self, optimizer: Optimizer, trained: Sequence[AnyVariable], unbuild: Callable[[], None]
+    ) -> None:
+        """Undoes `finish`, and calls `unbuild`."""
+        saved, self._will_be_skipped = _Saved.of(optimizer, trained).in_memory(), False
+        unbuild()
+        self._wait(optimizer, saved)
 
     def _load(
         self,
@@ -134,14 +221,13 @@ class SavedState:
         saved: _Saved,
         complete: Callable[[], None],
     ) -> None:
-        variables, early = optimizer.variables, self._early
-        self._waiting, self._early = None, []
+        variables, self._waiting = optimizer.variables, None
         try:
             places = _places(optimizer, trained, saved)
         except _MisfitError as error:
-            for variable, before, place in early:
-                if np.array_equal(variable.numpy(), saved.values[place]):
-                    variable.assign(before)
+            for early in self._early:
+                if np.array_equal(early.variable.numpy(), early.loaded):
+                    early.variable.assign(early.before)
             problem = f"The saved state of {optimizer.name} {error}"
             if not error.skippable:
                 raise ValueError(
@@ -151,10 +237,10 @@ class SavedState:
             outcome = "keeps its state" if variables[0].numpy() else "starts afresh"
             warnings.warn(f"{problem} None of it is loaded, and it {outcome}.", stacklevel=2)
             return
-        loaded = {id(variable) for variable, _, _ in early}
+        loaded = {id(early.variable) for early in self._early}
         for i, place in places.items():
             if id(variables[i]) not in loaded:
-                variables[i].assign(saved.values[place])
+                variables[i].assign(saved.values[place]())
         if len(places) < len(variables):
             complete()
 
@@ -162,7 +248,7 @@ class SavedState:
 def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[int, int]:
     """Where the file has the variables of an optimizer that is not built."""
     if saved.manifest is None:
-        fits = [value.shape for value in saved.values[: len(variables)]] == [()] * len(variables)
+        fits = saved.shapes[: len(variables)] == [()] * len(variables)
         return {i: i for i in range(len(variables) * fits)}
     places = {key: place for place, key in enumerate(saved.manifest.keys)}
     keys = Manifest.of(variables, [], with_values=False).keys
@@ -173,7 +259,7 @@ def _places(optimizer: Optimizer, trained: Sequence[AnyVariable], saved: _Saved)
     """Where the file has each variable of a built optimizer."""
     variables, has_slices = optimizer.variables, bool(len(saved.digests))
     needed = {i: v for i, v in enumerate(variables) if not v.name.endswith(OPTIONAL)}
-    shapes = [value.shape for value in saved.values]
+    shapes = saved.shapes
     if saved.is_untrained:
         if variables[0].numpy():
             raise _MisfitError("is from before its first step, and holds no slots.", skippable=True)

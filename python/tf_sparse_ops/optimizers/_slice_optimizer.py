@@ -10,14 +10,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._private import keras_names, tf_names, trackables, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops.optimizers import _refusals
-from tf_sparse_ops.optimizers._base import inherit_exclusions, register
+from tf_sparse_ops.optimizers._base import FusedOptimizer, inherit_exclusions, register
 from tf_sparse_ops.optimizers._checkpoints import KeepsState
+from tf_sparse_ops.optimizers._float32 import Copies
 from tf_sparse_ops.optimizers._identity import Weight
+from tf_sparse_ops.optimizers._nesting import innermost, nested
 from tf_sparse_ops.optimizers._plan import Cut, Plan
 from tf_sparse_ops.optimizers._preparation import target_of
 from tf_sparse_ops.optimizers._wrapper import Wrapper
@@ -27,7 +29,8 @@ from tf_sparse_ops.optimizers._wrapper import Wrapper
 class SliceOptimizer(Wrapper, KeepsState):
     """Trains only `slices` of the weights that they view.
 
-    The model stays stock, so it can be loaded and served without this package.
+    The model stays stock, so it can be loaded and served without this package. A float16 or
+    bfloat16 slice is trained through a float32 copy, so that small steps add up.
 
     >>> model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, use_bias=False)])
     >>> row = tso.SliceVariable(model.layers[0].kernel, 0)
@@ -56,27 +59,62 @@ class SliceOptimizer(Wrapper, KeepsState):
         super().__init__(learning_rate=0.0, name=name)
         self.inner_optimizer = inner
         self._plan = plan
+        self._track_choices()
 
     def _var_key(self, variable: AnyVariable) -> str:
         return tf_names.unique_id(variable)
 
-    def build(self, variables: Sequence[AnyVariable]) -> None:
-        """Builds `inner` for the slices, and for the `variables` that have none."""
-        if self.built:
-            return
+    @property
+    def _targets(self) -> Sequence[AnyVariable]:
+        return list(map(target_of, self._plan.shown))
+
+    def _listed(self, variables: Sequence[AnyVariable]) -> Sequence[AnyVariable]:
+        return variables
+
+    def _weights_for(
+        self, saved: list[AnyVariable], trainable: list[AnyVariable]
+    ) -> list[AnyVariable]:
+        is_enough = self._plan.others == "freeze" and set(map(id, saved)) <= set(map(id, trainable))
+        return trainable if is_enough else saved
+
+    def _build(self, variables: list[AnyVariable]) -> None:
+        inner = self.inner_optimizer
+        self._plan.before_build = [
+            (one, len(one._variables)) for one in nested(self) if not one.built
+        ]
         plan = self._plan = self._plan.for_weights(variables)
-        weights = plan.weights
-        inherit_exclusions(self.inner_optimizer, [v for v in plan.trained if not moving_of(v)])
-        targets = list(map(target_of, plan.trained))
-        with self._making_state(weights, targets), tf_names.creation_scope(), self._without_state():
-            self.inner_optimizer.build(plan.trained)
-            super().build(weights)
-            keras_names.show_averages(self, self.inner_optimizer)
-        self._load_waiting_state()
+        plan.make_copies(
+            lambda values, name: self.add_variable(
+                values.shape, lambda *_, **__: values, "float32", name=name
+            ),
+            lambda part: isinstance(innermost(self, part)[0], FusedOptimizer),
+        )
+        for one in innermost(self):
+            inherit_exclusions(one, [v for v in plan.shown if not moving_of(v)])
+        with tf_names.creation_scope(), self._without_state():
+            inner.build(plan.shown)
+            super(KeepsState, self).build(variables)
+            keras_names.show_averages(self, inner)
+        self._track_choices()
+
+    def _track_choices(self) -> None:
+        """A checkpoint does not follow a `MultiOptimizer` to the optimizers in it."""
+        if versions.is_multi_optimizer(self.inner_optimizer):
+            for number, one in enumerate(self.inner_optimizer.optimizers):
+                trackables.track(self, f"inner_{number}", one)
+
+    def _unbuild(self) -> None:
+        for one, count in self._plan.before_build:
+            if one is not self and isinstance(one, KeepsState):
+                one._unbuild()
+            else:
+                keras_names.OptimizerState(one).unbuild(count)
+        self._plan = dataclasses.replace(self._plan, weights=[], trained=[], copies=Copies())
 
     def _complete_stock_state(self) -> None:
-        if isinstance(self.inner_optimizer, KeepsState):
-            self.inner_optimizer._complete_stock_state()
+        for one in innermost(self):
+            if isinstance(one, KeepsState):
+                one._complete_stock_state()
 
     @tf.autograph.experimental.do_not_convert
     def apply(
@@ -86,8 +124,8 @@ class SliceOptimizer(Wrapper, KeepsState):
     ) -> None:
         """Takes gradients for whole weights, and passes on the parts that are trained."""
         parts, variables, checks = self._cut(grads, trainable_variables)
-        with tf.control_dependencies([tf.group(checks)]):
-            self.inner_optimizer.apply(parts, variables)
+        with tf.control_dependencies([tf.group(checks)]), self._plan.copies.updating():
+            self.inner_optimizer.apply(*self._plan.copies.widened(parts, variables))
 
     def _cut(
         self, grads: Sequence[TapeGradient | None], weights: Sequence[AnyVariable] | None
@@ -106,8 +144,8 @@ class SliceOptimizer(Wrapper, KeepsState):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The state, all of which is the inner optimizer's."""
-        return list(self.inner_optimizer.variables)
+        """The inner optimizer's state, and then the float32 copies of 16-bit slices."""
+        return [*self.inner_optimizer.variables, *self._plan.copies.variables]
 
     @property
     def iterations(self) -> Any:
@@ -125,15 +163,24 @@ class SliceOptimizer(Wrapper, KeepsState):
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Excludes variables, with their slices, from the inner optimizer's weight decay."""
+        self._unload()
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def finalize_variable_values(self, var_list: Any = None) -> None:
         """Ends training, as `fit` does."""
-        self.inner_optimizer.finalize_variable_values(self._plan.trained)
+        if var_list is not None and self._is_waiting:
+            self.build(var_list)
+        self._check_loaded("finalize")
+        if self.built:
+            with self._plan.copies.updating():
+                self.inner_optimizer.finalize_variable_values(self._plan.shown)
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`."""
-        self.inner_optimizer.set_weights(weights)
+        count = len(self.inner_optimizer.variables)
+        self.inner_optimizer.set_weights(weights[:count])
+        for variable, value in zip(self._plan.copies.variables, weights[count:], strict=False):
+            variable.assign(value)
 
     def __dir__(self) -> list[str]:
         # Keras saves what it finds here. The inner state goes through `save_own_variables` alone,

@@ -39,6 +39,8 @@ class Wrapper(keras.optimizers.Optimizer, Continues):
         return inner if inner is not None and name in _options(inner.__class__) else None
 
     def __getattr__(self, name: str) -> Any:
+        if name == "optimizers" and "inner_optimizer" in vars(self):
+            return self.inner_optimizer.optimizers  # Callbacks know a MultiOptimizer by this.
         if (holder := self._holder_of(name)) is None:
             return super().__getattribute__(name)
         return getattr(holder, name)
