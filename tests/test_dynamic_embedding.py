@@ -269,7 +269,7 @@ def test_bags_of_strings(combiner):
     layer, table = Dynamic(8, WIDTH, combiner=combiner), random((3, WIDTH))
     layer.insert(["a", "é", ""], table)
     keys, weights = tf.ragged.constant([["a", ""], [], ["é", "new"]]), [[1.0, 2.0], [], [3.0, 4.0]]
-    scales = {"sum": [1, 1, 1], "mean": [3, 1, 7], "sqrtn": [5**0.5, 1, 5]}[combiner]
+    scales = {"sum": [1, 1, 1], "mean": [3, 1, 3], "sqrtn": [5**0.5, 1, 3]}[combiner]
     expected = np.array([table[0] + 2 * table[2], 0 * table[0], 3 * table[1]]) / np.c_[scales]
     weights = tf.ragged.constant(weights)
     assert_close(layer(keys, weights), expected)

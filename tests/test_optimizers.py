@@ -342,7 +342,8 @@ def test_a_bad_id_is_named_and_changes_nothing(cpu, name, ids, message, options,
         assert_same_bits(variable.numpy(), value)
 
 
-def test_xla_skips_ids_out_of_range(device):
+def test_xla_without_our_kernels_skips_ids_out_of_range(device, monkeypatch):
+    monkeypatch.setenv("TSO_XLA_KERNELS", "none")
     table, optimizer = tf.Variable(tf.ones([4, 1])), tso.optimizers.Adam(0.5)
     step = tf.function(
         lambda ids: optimizer.apply([sparse(ids, tf.ones([3, 1]))], [table]), jit_compile=True

@@ -15,15 +15,17 @@ from test_rules import DECAY, OURS, hyper_of, initial_slots, reference
 import tf_sparse_ops as tso
 from tf_sparse_ops._backends import updates
 
+KEY_MAP_OPS = ["KeyMapAdmit", "KeyMapFind", "KeyMapPlace", "KeyMapReplace", "KeyMapTakeRenewed"]
 TESTED_ELSEWHERE = {
     "CheckSliceIndices",
-    *("KeyMapAdmit", "KeyMapFind", "KeyMapPlace", "KeyMapTakeRenewed"),
+    *KEY_MAP_OPS,
     "ResourceSliceUpdateMany",
-    "ResourceSumBags",
-    "TensorDotBags",
-    "TensorSumBags",
+    *("ResourceSumBags", "TensorDotBags", "TensorSumBags"),
+    *("ResourceSumBagsV2", "TensorDotBagsV2", "TensorSumBagsV2"),
+    "TensorHashRows",
 }
 WHOLE = {"begin": [], "end": [], "strides": [], "indices": tf.constant([], tf.int64)}
+SHORT_TABLE = tf.Variable(tf.ones([1, 1]))
 REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.FailedPreconditionError)
 
 
@@ -255,23 +257,55 @@ def test_checking_arbitrary_ids(cpu, ids, limit):
             check()
 
 
-@pytest.mark.parametrize("op", ["KeyMapAdmit", "KeyMapFind", "KeyMapPlace", "KeyMapTakeRenewed"])
+@pytest.mark.parametrize("op", KEY_MAP_OPS)
 def test_a_key_map_refuses_bad_input_and_stays_as_it_is(cpu, op):
     layer = tso.layers.DynamicEmbedding(3, 1)
     layer.insert([5, 6], np.ones((2, 1)))
     words, vector = layer.key_map.numpy(), tf.constant([1], tf.int64)
     good = {"key_map": layer.key_map.value.handle, "capacity": 3, "waiting": 0}
     good |= {"release": True} if op == "KeyMapTakeRenewed" else {"keys": vector}
-    good |= {"rows": vector, "scores": vector} if op == "KeyMapPlace" else {}
+    good |= {"rows": vector, "scores": vector} if op in ("KeyMapPlace", "KeyMapReplace") else {}
+    if op == "KeyMapReplace":
+        good |= {"table": layer.embeddings.handle, "values": tf.zeros([1, 1])}
     others = [tf.Variable(words[1:]), tf.Variable(words.astype(float)), tf.Variable(-1 - words)]
     faults = [("capacity", 30), ("waiting", 2), *(("key_map", v.handle) for v in others)]
     faults += [("keys", vector[None]), ("release", [True] * 2), ("rows", [3]), ("scores", [1, 1])]
+    faults += [("values", tf.zeros([1, 2])), ("values", np.zeros((1, 1)))]
+    faults += [("table", v.handle) for v in (*others, SHORT_TABLE)] + [("table", good["key_map"])]
     for name, value in faults:
         if name in good:
             with pytest.raises(tf.errors.InvalidArgumentError):
                 getattr(tso.raw_ops, op)(**good | {name: value})
     np.testing.assert_array_equal(layer.key_map, words)
+    assert layer.embeddings.numpy().ravel().tolist() == [1, 1, 0]
     getattr(tso.raw_ops, op)(**good)
+
+
+def split_mix(x):
+    for bits, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
+        x = (x ^ x >> np.uint64(bits)) * np.uint64(factor)
+    return x ^ x >> np.uint64(31)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [(tf.float32, (40_000, 9)), (tf.bfloat16, (3, 2, 700)), (tf.float64, (5,)), (tf.int8, (2, 3))],
+)
+def test_the_hashes_of_rows_follow_their_formula(cpu, dtype, shape):
+    values = (40 * random(shape)).astype(dtype.as_numpy_dtype)
+    words = values.reshape(len(values), -1).view(f"u{min(dtype.size, 4)}").astype(np.uint64)
+    factors = split_mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    expected = words @ factors
+    salts = split_mix(np.arange(7, 7 + len(values), dtype=np.uint64))
+    hashes, digest = tso.raw_ops.TensorHashRows(input=values, salt=7)
+    assert_same_bits(hashes.numpy().view(np.uint64), expected)
+    assert int(digest) % 2**64 == split_mix(expected + salts).sum()
+
+
+@pytest.mark.parametrize("changes", [{"input": ["text"]}, {"salt": [1, 2]}], ids=str)
+def test_hashing_refuses_bad_input(cpu, changes):
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tso.raw_ops.TensorHashRows(**{"input": [1.0], "salt": 0} | changes)
 
 
 def test_every_op_has_a_doc_string_and_the_right_gradient():

@@ -65,7 +65,8 @@ def test_writes_match_a_stand_alone_variable(device, run, kind, write):
 
 
 @pytest.mark.parametrize("kind", ["strided", "gathered", "moving"])
-def test_a_write_that_does_not_raise_for_a_bad_index_skips_it(device, kind):
+def test_a_write_that_does_not_raise_for_a_bad_index_skips_it(device, monkeypatch, kind):
+    monkeypatch.setenv("TSO_XLA_KERNELS", "none")
     ids = tf.Variable([1, 2, 3], dtype=tf.int64)
     parent = tf.Variable(tf.zeros([5, 2]))
     view = tso.SliceVariable(parent, {"strided": np.s_[1:4], "gathered": [1, 2, 3]}.get(kind, ids))

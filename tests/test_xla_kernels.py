@@ -71,17 +71,25 @@ def sgd_step(tables):
 def test_all_tables_of_a_step_take_one_call(xla_backend):
     step, _ = sgd_step([tf.Variable(tf.zeros([3, 2])) for _ in range(4)])
     types = op_types(step)
-    expected = (1, 0) if xla_backend == "kernels" else (0, 4)
+    expected = (2, 0) if xla_backend == "kernels" else (0, 4)  # One checks the ids.
     assert (types.count("XlaCallModule"), types.count("XlaScatter")) == expected
 
 
-def test_an_id_out_of_range_is_skipped_and_a_wrong_length_raises(xla_backend):
+def test_a_wrong_length_raises(xla_backend):
     table = tf.Variable(tf.zeros([3, 2]))
     step, optimizer = sgd_step([table])
-    step([1, 3, -1], tf.ones([3, 2]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="differ_in_length"):
         step([0, 1], tf.ones([3, 2]))
-    assert (table.numpy()[:, 0].tolist(), optimizer.iterations.numpy()) == ([0, -1, 0], 1)
+    assert (table.numpy().any(), optimizer.iterations.numpy()) == (False, 0)
+
+
+def test_a_call_states_row_major_layouts():
+    step, _ = sgd_step([tf.Variable(tf.zeros([3, 2]))])
+    program = step.experimental_get_compiler_ir(tf.constant([1]), tf.ones([1, 2]))("hlo")
+    calls = [line for line in program.splitlines() if 'target="tf_sparse_ops"' in line]
+    assert len(calls) == 2
+    assert all("operand_layout_constraints" in call for call in calls)
+    assert "operand_layout_constraints={f32[3,2]{1,0}" in calls[0] + calls[1]
 
 
 def test_the_handler_checks_every_update_before_it_writes():

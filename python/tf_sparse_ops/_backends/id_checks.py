@@ -51,6 +51,7 @@ def _check(ids: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
         platform="CPU",
         writes=False,
         outputs=[(tf.int64, [1])],
+        always_runs=True,
     )
     wait_for(failed := tf.not_equal(zero[0], 0))
     return failed

@@ -153,7 +153,10 @@ def take(
     size, parent_axis, hull = region.shape[axis], region.axes[axis], region
     shape = (*region.shape[:axis], *ids.shape, *region.shape[axis + 1 :])
     ids = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
-    ids, padding = ids if skips_bad_ids else id_checks.under_xla(ids, size, device), None
+    padding = None
+    if not skips_bad_ids:
+        # The read does not wait for the check, since XLA could not then compute a shape from it.
+        id_checks.under_xla(ids, size, device)
     if id_padding.is_needed(ids) and not skips_bad_ids and 0 not in shape:
         padding = id_padding.pad_ids(ids, (*region.shape[:axis], None, *region.shape[axis + 1 :]))
         ids = padding.ids

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends import linear, shape_checks
 from tf_sparse_ops._backends.arrays import gather_along
 from tf_sparse_ops._geometry.region import Padding, Region
-from tf_sparse_ops._geometry.sizes import Shape, reshape
+from tf_sparse_ops._geometry.sizes import Shape, along, reshape
 from tf_sparse_ops._private.aliases import Transform
 from tf_sparse_ops._private.xla_names import gen_xla_ops, in_xla
 
@@ -109,21 +109,36 @@ def refill(values: tf.Tensor, region: Region) -> tuple[tf.Tensor, Region]:
     return pad_values(values, padding), region
 
 
+def only(values: tf.Tensor, real: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """The entries of `axis` at which the vector `real` is true."""
+    if not in_xla():
+        return tf.gather(values, tf.where(real)[:, 0], axis=axis)
+    # For `tf.where`, XLA may infer too low a bound on the count, and then silently drops entries.
+    room, ones = tf.size(real), tf.cast(real, tf.int32)
+    places = tf.cumsum(ones, exclusive=True)
+    order = tf.math.unsorted_segment_sum(tf.range(room) * ones, places, room)
+    packed = gather_along(values, order, axis)
+
+    def cut(values: tf.Tensor) -> tf.Tensor:
+        first = gen_xla_ops.xla_set_dynamic_dimension_size(values, axis, tf.reduce_sum(ones))
+        first.set_shape([None if i == axis else size for i, size in enumerate(packed.shape)])
+        return first
+
+    def fill(values: tf.Tensor) -> tf.Tensor:
+        is_real = along(tf.range(room) < tf.reduce_sum(ones), axis, values.shape.rank)
+        return tf.where(is_real, _stored(values, axis), tf.zeros((), values.dtype))
+
+    return linear.pair(cut, fill, packed) if values.dtype.is_floating else cut(packed)
+
+
 def without_padding(
     transform: Transform, values: tf.Tensor, real: tf.Tensor, axis: int
 ) -> tf.Tensor:
     """Shows `transform` only the `real` entries of `axis`. The others come back arbitrary."""
-    room, ones = tf.size(real), tf.cast(real, tf.int32)
-    places = tf.cumsum(ones, exclusive=True)
-    if not in_xla():
-        shown = transform(tf.gather(values, tf.where(real)[:, 0], axis=axis))
-        widths = [[0, int(other == axis)] for other in range(values.shape.rank)]
-        return tf.gather(tf.pad(shown, widths), places, axis=axis)
-    order = tf.math.unsorted_segment_sum(tf.range(room) * ones, places, room)
-    packed = gather_along(values, order, axis)
-    first = gen_xla_ops.xla_set_dynamic_dimension_size(packed, axis, tf.reduce_sum(ones))
-    first.set_shape([None if i == axis else size for i, size in enumerate(packed.shape)])
-    return gather_along(_stored(transform(first), axis), places, axis)
+    shown = transform(only(values, real, axis))
+    widths = [[0, int(other == axis)] for other in range(values.shape.rank)]
+    filled = _stored(shown, axis) if in_xla() else tf.pad(shown, widths)
+    return gather_along(filled, tf.cumsum(tf.cast(real, tf.int32), exclusive=True), axis)
 
 
 def with_known_size(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:

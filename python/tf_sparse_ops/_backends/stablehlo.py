@@ -75,8 +75,12 @@ def call(
     platform: str,
     writes: bool,
     outputs: Sequence[tuple[tf.DType, Sequence[Size]]] = (),
+    always_runs: bool = False,
 ) -> list[tf.Tensor]:
-    """Runs `action` of `ffi/actions.h`. Returns the variables if it `writes`, then `outputs`."""
+    """Runs `action` of `ffi/actions.h`. Returns the variables if it `writes`, then `outputs`.
+
+    XLA drops a call whose results are not used, unless it `always_runs`.
+    """
     operands = [*variables, *inputs]
     names = [f"%x{i}" for i in range(len(operands))]
     types = [_type(operand.dtype, operand.shape) for operand in operands]
@@ -92,6 +96,7 @@ def call(
     escaped = text.replace("\n", "\\0A")
     config = f'action = "{action}", text = "{escaped}", variables = {len(variables)} : i64'
     attributes = ["api_version = 4 : i32", f"backend_config = {{{config}}}"]
+    attributes += ["has_side_effect = true"] * always_runs
     attributes.append(f"output_operand_aliases = [{', '.join(aliases)}]")
     lines, ranks = [], [operand.shape.rank for operand in operands]
     if "?" in result_types:  # XLA finds such sizes when it compiles, from operands that hold them.

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_sparse_ops._backends import id_padding
 from tf_sparse_ops._geometry.sizes import as_shape
 from tf_sparse_ops._gradients import terms
 from tf_sparse_ops._gradients.forms import Bagged, Rows
@@ -26,8 +27,8 @@ def _listing(form: Rows | Bagged, size: int, dtype: tf.DType) -> tuple[tf.Tensor
     values, ids = tf.cast(rows.values, dtype), rows.ids.values
     if not rows.ids.skips_bad_ids:
         return values, ids
-    inside = tf.where((ids >= 0) & (ids < size))[:, 0]
-    return tf.gather(values, inside), tf.gather(ids, inside)
+    inside = (ids >= 0) & (ids < size)
+    return id_padding.only(values, inside), id_padding.only(ids, inside)
 
 
 class _Lazy(tf.IndexedSlices):

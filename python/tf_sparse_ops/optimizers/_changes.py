@@ -59,7 +59,10 @@ class Shipped:
     def __init__(self, parts: Sequence[AnyVariable], add_variable: AddVariable) -> None:
         weight = weight_of(parts[0])
         self.slices = [original_of(part)._region for part in parts if isinstance(part, SliceCore)]
-        hashes, _ = Snapshot(weight).hashes(without=self.slices)
+        snapshot = Snapshot(weight)
+        hashes, _ = snapshot.hashes(without=self.slices)
+        if snapshot.keys is not None:  # The first delta holds every key, so it fits an empty copy.
+            hashes += tf.cast(snapshot.keys.layout.table.split(snapshot.words)[1] > 0, tf.int64)
         with replicas.on_host_of(weight):
             self._variable = add_variable(
                 [math.prod(weight.shape[:1]) + 2],

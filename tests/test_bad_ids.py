@@ -1,0 +1,65 @@
+"""An id out of range raises before anything is written, under XLA as outside it."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_same_bits
+
+import tf_sparse_ops as tso
+
+pytestmark = pytest.mark.usefixtures("cpu")
+L, OUT_OF_RANGE = tso.layers, (tf.errors.InvalidArgumentError,)
+LAYERS = {
+    "rows": lambda: L.Embedding(4, 2),
+    "bags": lambda: L.EmbeddingBag(4, 2),
+    "masked shards": lambda: L.EmbeddingBag(4, 2, mask_zero=True, shards=2),
+    "stock": lambda: keras.layers.Embedding(4, 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        *((name, {}) for name in LAYERS),
+        ("rows", {"sparse_mode": "exact"}),
+        ("bags", {"gradient_accumulation_steps": 2, "use_ema": True, "clipnorm": 1.0}),
+    ],
+    ids=str,
+)
+def test_a_compiled_step_raises_and_changes_nothing(layer, options):
+    layers = [LAYERS[layer](), keras.layers.Flatten(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input([2], dtype="int32"), *layers])
+    model.compile(tso.optimizers.Adam(0.1, **options), "mse", jit_compile=True)
+    model.train_on_batch(np.array([[1, 3]]), np.ones((1, 1)))
+    variables = [*model.weights, *model.optimizer.variables]
+    before = [variable.numpy() for variable in variables]
+    with pytest.raises(OUT_OF_RANGE, match=r"indices\[1\] = 4 is not in \[0, 4\)"):
+        model.train_on_batch(np.array([[1, 4]]), np.ones((1, 1)))
+    for variable, value in zip(variables, before, strict=True):
+        assert_same_bits(variable.numpy(), value)
+
+
+@pytest.mark.parametrize("layer", ["rows", "bags", "masked shards"])
+def test_a_compiled_lookup_raises(layer):
+    with pytest.raises(OUT_OF_RANGE, match=r"= 7 is not in \[0, 4\)"):
+        tf.function(LAYERS[layer](), jit_compile=True)(tf.constant([[1, 7]]))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda view, ids: tf.gather(view, ids),
+        lambda view, ids: tso.SliceVariable(view, indices=ids).read_value(),
+        lambda view, ids: view.scatter_add(tf.IndexedSlices(tf.ones([2, 2]), ids)),
+        lambda view, ids: view.scatter_update(tf.IndexedSlices(tf.ones([2, 2]), ids)),
+        lambda view, ids: view.scatter_nd_add(ids[:, None], tf.ones([2, 2])),
+    ],
+    ids=["gather", "moving set", "scatter_add", "scatter_update", "scatter_nd_add"],
+)
+def test_a_compiled_use_of_a_slice_raises_and_changes_nothing(use):
+    parent = tf.Variable(tf.zeros([5, 2]))
+    view = tso.SliceVariable(parent, np.s_[1:4])
+    with pytest.raises(OUT_OF_RANGE, match=r"= 3 is not in \[0, 3\)"):
+        tf.function(lambda ids: tf.identity(use(view, ids)), jit_compile=True)(tf.constant([0, 3]))
+    assert not parent.numpy().any()
