@@ -110,7 +110,9 @@ def test_second_derivatives_and_forward_mode():
         assert_close(ours, theirs, 2e-3)
 
 
-@pytest.mark.parametrize("op", ["TensorSumBags", "ResourceSumBags", "TensorSumBagsV2", "ResourceSumBagsV2"])
+@pytest.mark.parametrize(
+    "op", ["TensorSumBags", "ResourceSumBags", "TensorSumBagsV2", "ResourceSumBagsV2"]
+)
 def test_the_raw_ops_have_registered_gradients(op):
     table, flat = tf.Variable(TABLE), WEIGHTS.values
 
