@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_sparse_ops as tso
-from benchmarks import bare_loop, fine_tuning, open_tables, peers
+from benchmarks import bare_loop, deltas, fine_tuning, open_tables, peers
 from benchmarks import contenders as tf_side
 from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Keyed, Rows, Tables
 
@@ -157,6 +157,17 @@ def _keys(shrink: int) -> dict[str, Case]:
     }
 
 
+def _deltas(work: Rows) -> dict[str, Case]:
+    return {
+        name: Case(
+            {"ours": call(make, work), "copy": call(deltas.copying, work)},
+            targets={"copy": 1 / 3},
+            most_rounds=5,
+        )
+        for name, make in [("delta_save", deltas.saving), ("delta_load", deltas.loading)]
+    }
+
+
 def _fine_tuning(shrink: int) -> dict[str, Case]:
     width, rows, cases = max(2048 // shrink, 32), 50_257 // shrink, {}
     keys = {
@@ -236,6 +247,7 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
         **_tables(shrink),
         **_keys(shrink),
         **_fine_tuning(shrink),
+        **_deltas(Rows(4_000_000 // shrink, width=32, count=16_384 // shrink)),
     }
 
 

@@ -14,14 +14,15 @@ from support import random
 import tf_sparse_ops as tso
 
 SAVED = pathlib.Path(__file__).parent / "saved"
-KINDS = ["slices", "stock", "lazy", "options", "exact"]
+KINDS = ["slices", "stock", "lazy", "options", "exact", "bfloat16"]
 
 
 def build(kind, rows=(7, 2, 5), scale=1):
     embedding = (tso.layers if kind == "exact" else keras.layers).Embedding(40, 3)
-    model = keras.Sequential([keras.Input([2], dtype="int32"), embedding, keras.layers.Dense(2)])
+    head = keras.layers.Dense(2, dtype="bfloat16" if kind == "bfloat16" else None)
+    model = keras.Sequential([keras.Input([2], dtype="int32"), embedding, head])
     model.set_weights([scale * random(weight.shape, 7) for weight in model.weights])
-    if kind in ("slices", "stock"):
+    if kind in ("slices", "stock", "bfloat16"):
         slices = [
             tso.SliceVariable(model.weights[0], list(rows)),
             tso.SliceVariable(model.weights[1], np.s_[::-2]),
@@ -87,7 +88,7 @@ if __name__ == "__main__":
     root = SAVED / sys.argv[1]
     root.mkdir(parents=True)
     save_graph(root / "graph")
-    for kind in ("slices", "options", "exact"):
+    for kind in ("slices", "options", "exact", "bfloat16"):
         (root / kind).mkdir()
         model = train(build(kind), range(3))
         for route in ("keras", "weights", "checkpoint"):

@@ -63,3 +63,11 @@ def test_a_compiled_use_of_a_slice_raises_and_changes_nothing(use):
     with pytest.raises(OUT_OF_RANGE, match=r"= 3 is not in \[0, 3\)"):
         tf.function(lambda ids: tf.identity(use(view, ids)), jit_compile=True)(tf.constant([0, 3]))
     assert not parent.numpy().any()
+
+
+def test_weights_in_other_bags_than_their_ids_raise(cpu, run):
+    layer = tso.layers.EmbeddingBag(4, 2)
+    layer.build()
+    ids, weights = tf.ragged.constant([[1, 2], [3]]), tf.ragged.constant([[1.0], [2.0, 3.0]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="at the places where ids has one"):
+        run(lambda ids, weights: layer(ids, weights))(ids, weights)

@@ -162,6 +162,10 @@ WRITERS = {
     "slice_of_value": lambda layer: tso.SliceVariable(layer.embeddings._value, 1).assign_sub(
         np.ones(3, "f")
     ),
+    "the plain variable": lambda layer: layer.embeddings.value[1].assign(tf.ones([3])),
+    "a scatter": lambda layer: layer.embeddings.value.scatter_add(
+        tf.IndexedSlices(tf.ones([2, 3]), tf.constant([1, 150]))
+    ),
     "optimizer": lambda layer: tso.optimizers.SGD(1.0).apply(
         [tf.IndexedSlices(tf.ones([2, 3]), tf.constant([1, 150]))], layer.weights
     ),

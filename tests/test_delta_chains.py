@@ -242,7 +242,7 @@ def test_a_slice_of_columns_is_shipped_alone_until_the_rest_changes(tmp_path):
         ({"embeddings_regularizer": "l2"}, {}),
         ({"embeddings_constraint": keras.constraints.MaxNorm(0.1, axis=0)}, {}),
     ],
-    ids=str,
+    ids=",".join,
 )
 def test_options_under_which_every_row_changes(tmp_path, monkeypatch, layer, options):
     monkeypatch.setitem(LAYERS, "ours", lambda: tso.layers.Embedding(ROWS, 4, **layer))

@@ -195,3 +195,26 @@ def test_a_sparse_step_on_a_slice_costs_its_rows(sparse, largest):
 def test_a_sparse_gradient_needs_rows(key):
     with pytest.raises(ValueError, match="first axis is rows"):
         tso.SliceVariable(tf.Variable(tf.ones([5, 2])), key, sparse_gradient=True)
+
+
+def test_the_report_counts_all_state():
+    model = keras.Sequential([keras.Input([], dtype="int32"), tso.layers.Embedding(100_000, 2)])
+    model.compile(tso.optimizers.SGD(0.1, track_changes=True), "mse")
+    report = tso.explain(model, np.array([1]), np.ones((1, 2)))
+    model.train_on_batch(np.array([1]), np.ones((1, 2)))
+    held = sum(np.asarray(variable).nbytes for variable in model.optimizer.variables)
+    assert 0.99 * held < report[model.weights[0].path].state_bytes <= held
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="an older Keras")
+def test_a_multi_optimizer_is_explained_weight_by_weight():
+    layers = [tso.layers.Embedding(8, 2), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input([], dtype="int32"), *layers])
+    part = tso.optimizers.SliceOptimizer("sgd", [tso.SliceVariable(model.weights[0], np.s_[4:])])
+    rest = tso.optimizers.Adam()
+    choose = lambda weight: part if "embeddings" in weight.path else rest
+    model.compile(keras.optimizers.MultiOptimizer(choose), "mse")
+    model.train_on_batch(np.array([5]), np.ones((1, 1)))
+    report = tso.explain(model, np.array([5]), np.ones((1, 1)))
+    lines = [(one.trained, one.update) for one in report]
+    assert lines == [(8, "stock ops"), (2, "fused"), (1, "fused")]

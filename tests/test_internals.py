@@ -57,7 +57,12 @@ NAMES = {
     ),
     "Keras optimizer": (
         lambda _: keras.optimizers.SGD(),
+        "_variables _tracker.config _trainable_variables_indices "
         "_iterations _var_key _use_weight_decay _overwrite_variables_directly_with_gradients",
+    ),
+    "Keras saving": (
+        lambda _: keras_names,
+        "saving_lib._load_state legacy_h5_format.load_model_from_hdf5",
     ),
     "XLA ops": (
         lambda _: xla_names.gen_xla_ops,
@@ -76,7 +81,7 @@ def test_private_names_exist(tmp_path, owner):
             operator.attrgetter(name)(instance)
         except AttributeError:
             missing.append(name)
-    assert missing == [], f"This release's {owner} lacks these; see _internals.py and protocols.py."
+    assert missing == [], f"This release's {owner} lacks these; see _private and protocols.py."
 
 
 def test_xla_tracing_is_recognized(run):

@@ -52,7 +52,7 @@ def copy_for_an_older_keras(folder, target):
 
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
 @pytest.mark.parametrize("kind", ["slices", "options", "exact"])
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_files_of_every_format_open(tmp_path, version, kind, route):
     folder = SAVED / version / kind
     if route == "keras" and support.KERAS_3_12:
@@ -61,28 +61,43 @@ def test_files_of_every_format_open(tmp_path, version, kind, route):
     assert_close(resumed.get_weights()[0], np.load(SAVED / version / kind / "after_six.npy"))
 
 
+@pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "deferred"])
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_stored_state_of_a_16_bit_slice_resumes(tmp_path, version, route):
+    """Format 2 has 16-bit slots and no float32 copy, so its own run went on more coarsely."""
+    folder = SAVED / version / "bfloat16"
+    expected = np.load(folder / "after_six.npy")
+    if route == "keras" and support.KERAS_3_12:
+        folder = copy_for_an_older_keras(folder, tmp_path)
+    resumed = train(saved_models.load("bfloat16", folder, route), range(3, 6))
+    assert_close(resumed.get_weights()[0], expected, 5e-3)
+    assert_close(
+        resumed.get_weights()[1], train(build("bfloat16"), range(6)).get_weights()[1], 0.02
+    )
+
+
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
-def test_stored_keys_resume(tmp_path, monkeypatch, route):
-    folder = SAVED / "2" / "keys"
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_stored_keys_resume_and_their_chain_goes_on(tmp_path, monkeypatch, version, route):
+    folder, serving = SAVED / version / "keys", saved_keys.build()
+    for number in range(2):
+        tso.load_delta(serving, folder / f"delta{number}.h5")
     served = np.load(folder / "served.npy")
     if route == "keras" and support.KERAS_3_12:
         folder = copy_for_an_older_keras(folder, tmp_path)
     monkeypatch.setattr(saved_models, "build", lambda *_, **__: saved_keys.build())
     model = saved_models.load("keys", folder, route)
-    assert_same_bits(model(saved_keys.KEYS), served[0])
+    for one in (model, serving):
+        assert_same_bits(one(saved_keys.KEYS), served[0])
     assert_close(saved_keys.train(model, saved_keys.BATCHES[3:])(saved_keys.KEYS), served[1])
+    tso.save_delta(model, tmp_path / "next.h5")
+    tso.load_delta(serving, tmp_path / "next.h5")
+    assert_same_bits(serving(saved_keys.KEYS), model(saved_keys.KEYS))
 
 
-def test_a_stored_chain_of_deltas_loads():
-    folder, model = SAVED / "2" / "keys", saved_keys.build()
-    for number in range(2):
-        tso.load_delta(model, folder / f"delta{number}.h5")
-    assert_same_bits(model(saved_keys.KEYS), np.load(folder / "served.npy")[0])
-    assert model.layers[0].size == 4
-
-
-def test_a_saved_graph_of_an_earlier_release_runs():
-    loaded = tf.saved_model.load(str(SAVED / "1" / "graph"))
+@pytest.mark.parametrize("version", ["1", "2", "3"])
+def test_a_stored_graph_runs(version):
+    loaded = tf.saved_model.load(str(SAVED / version / "graph"))
     loaded.step()
     assert_close(loaded.table, [[1, 0.9, 0.9], [1, 1, 1], [1, 0.9, 0.9]], 1e-4)
 

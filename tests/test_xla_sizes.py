@@ -258,7 +258,7 @@ def test_values_and_ids_of_different_lengths_are_refused(device):
 
 
 @pytest.mark.parametrize("write", ["assign", "scatter_update", "scatter_mul", "optimizer"])
-def test_lengths_that_differ_only_at_run_time_write_nothing(device, write):
+def test_lengths_that_differ_only_at_run_time_write_nothing(device, xla_backend, write):
     table, optimizer = tf.Variable(tf.ones([4, 2])), tso.optimizers.SGD(1.0)
 
     @tf.function(jit_compile=True)
@@ -275,9 +275,12 @@ def test_lengths_that_differ_only_at_run_time_write_nothing(device, write):
     batch, values = tf.constant([3, 0, 3]), tf.fill([3, 2], 5.0)
     with pytest.raises(tf.errors.InvalidArgumentError, match="differ_in_length"):
         step(batch, tf.ones([4, 2]), None)
-    step(batch, values[:1], None)
-    step(batch, values, None)
-    step(batch, values, tf.constant([True, False, False]))
+    for wrong in [(values[:1], None), (values, None), (values, tf.constant([True, False, False]))]:
+        if (device, xla_backend) == ("CPU", "kernels"):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="differ in length"):
+                step(batch, *wrong)
+        else:  # XLA's own ops cannot raise.
+            step(batch, *wrong)
     assert (table.numpy() == 1).all()
     step(batch, values, tf.constant([True, False, True]))
     assert (table.numpy() != 1).all(axis=1).tolist() == [True, False, False, True]

@@ -250,10 +250,7 @@ class TablePrograms(Machine):
             )
         elif writer == "slice":
             tso.SliceVariable(weight, indices=rows).assign(values[rows])
-        else:  # Nothing sees this write, so the manual asks to read the averages first.
-            for variable in self.model.optimizer.variables:
-                if "average" in variable.name:
-                    variable.numpy()
+        else:
             weight.value.assign(values)
 
     @stateful.precondition(lambda self: self.keys)

@@ -88,6 +88,7 @@ Status RunBags(const Call& call, bool dots, On& on) {
 
 // Fails for an id that is out of range. The inputs are a vector of ids, and two numbers: how many
 // of them are no padding, and the limit. The one result is a zero, which later writes depend on.
+// The text, if there is any, takes the place of the error's message.
 inline Status RunCheck(const Call& call) {
   if (call.inputs.size() < 2 || call.results.size() != 1) {
     return InvalidArgument(call.action, " needs two inputs and one result.");
@@ -102,7 +103,8 @@ inline Status RunCheck(const Call& call) {
   }
   zero[0] = 0;
   const int64_t count = Min(Max<int64_t>(numbers[0], 0), ids.Count());
-  return cpu::CheckIds(ListOfIds(count, numbers[1]), ids.buffer);
+  const Status status = cpu::CheckIds(ListOfIds(count, numbers[1]), ids.buffer);
+  return status.ok() || call.text.empty() ? status : InvalidArgument(call.text);
 }
 
 // The text lists the fields of a KeyMapSpec, and the one variable is the map. The first input is a

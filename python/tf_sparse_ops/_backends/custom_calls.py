@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import calls, id_checks, id_padding, stablehlo
+from tf_sparse_ops._backends import assertions, calls, id_padding, stablehlo
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import FLOAT_TYPES, arithmetic_type
 from tf_sparse_ops._backends.interface import WriteMode
@@ -63,7 +63,7 @@ class CustomCalls(Portable):
     def write(
         self, view: View, value: tf.Tensor, mode: WriteMode = "set", *, repeats_agree: bool = False
     ) -> Op:
-        for false in id_checks.so_far():
+        for false in assertions.so_far():
             value = tf.where(false, tf.zeros_like(value), value)
         if mode == "set" or not view.region.may_repeat or view.dtype not in FLOAT_TYPES:
             return super().write(view, value, mode, repeats_agree=repeats_agree)
@@ -76,8 +76,8 @@ class CustomCalls(Portable):
     ) -> contextlib.AbstractContextManager[object]:
         # Ids that were checked in a branch or an inner function carry that check with them.
         if ids := [one for one in checks if isinstance(one, tf.Tensor) and one.dtype.is_integer]:
-            id_checks.wait_for(ordering.false_after(ids))
-        for false in id_checks.so_far():
+            assertions.wait_for(ordering.false_after(ids))
+        for false in assertions.so_far():
             for view in counters:
                 tf.raw_ops.AssignAddVariableOp(
                     resource=view.handle, value=tf.cast(false, view.dtype)
@@ -185,7 +185,7 @@ class CustomCalls(Portable):
 
 def _checks() -> list[tf.Tensor]:
     """Operands that make a call follow the checks of ids. The handler takes no booleans."""
-    return [tf.cast(false, tf.int32) for false in id_checks.so_far()]
+    return [tf.cast(false, tf.int32) for false in assertions.so_far()]
 
 
 def _like(keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -1,18 +1,13 @@
 """Makes an id that is out of range an error under XLA, wherever XLA may call our CPU kernels.
 
 XLA's gather and scatter never raise, so a call of ours checks the ids before they get any padding.
-XLA ignores control dependencies and writes in place. So each check gives a False, and the writes
-that must not happen after a failed check take that as an operand.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_padding, stablehlo, xla_setting
+from tf_sparse_ops._backends import assertions, id_padding
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.xla_names import in_xla
 
@@ -22,7 +17,7 @@ def under_xla(ids: tf.Tensor, size: int | tf.Tensor, device: str = "") -> tf.Ten
 
     `device` is that of the variable which the ids select from.
     """
-    if not in_xla() or xla_setting.kernel_device([device]) != "CPU":
+    if not assertions.are_compiled(device):
         return ids
     done = tf_names.kept_by_graph("checked ids")
     limit = size.ref() if isinstance(size, tf.Tensor) else size
@@ -43,26 +38,4 @@ def points_under_xla(points: tf.Tensor, sizes: tf.Tensor, device: str = "") -> t
 def _check(ids: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
     fixed, count = id_padding.with_count(ids)
     numbers = tf.concat([count, tf.cast(tf.convert_to_tensor([size]), tf.int64)], 0)
-    (zero,) = stablehlo.call(
-        "check_ids",
-        "",
-        [],
-        [fixed, numbers],
-        platform="CPU",
-        writes=False,
-        outputs=[(tf.int64, [1])],
-        always_runs=True,
-    )
-    wait_for(failed := tf.not_equal(zero[0], 0))
-    return failed
-
-
-def wait_for(false: tf.Tensor) -> None:
-    """Makes our later writes in the graph that is being traced follow a scalar False."""
-    kept = tf_names.kept_by_graph("checks")
-    kept["false"] = functools.reduce(tf.logical_or, kept.values(), false)
-
-
-def so_far() -> Sequence[tf.Tensor]:
-    """A False that follows all checks in the graph that is being traced. Empty if there is none."""
-    return list(tf_names.kept_by_graph("checks").values())
+    return assertions.ids_are_below(fixed, numbers)

@@ -13,7 +13,7 @@ import functools
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import linear, shape_checks
+from tf_sparse_ops._backends import assertions, linear, shape_checks
 from tf_sparse_ops._backends.arrays import gather_along
 from tf_sparse_ops._geometry.region import Padding, Region
 from tf_sparse_ops._geometry.sizes import Shape, along, reshape
@@ -54,9 +54,10 @@ def trim_values(values: tf.Tensor, padding: Padding) -> tf.Tensor:
 
 
 def ids_if_matching(ids: tf.Tensor, values: tf.Tensor, padding: Padding) -> tf.Tensor:
-    """`ids`, or all -1 if `values` has the wrong length at run time, when XLA cannot raise."""
-    length = tf.shape(reshape(values, padding.shape))[padding.axis]
-    return tf.where(tf.equal(length, padding.count), ids, -1)
+    """`ids`, or an error if `values` has another length. Where XLA cannot raise, they become -1."""
+    fits = tf.equal(tf.shape(reshape(values, padding.shape))[padding.axis], padding.count)
+    assertions.require(fits, "The values and their indices differ in length.")
+    return tf.where(fits, ids, -1)
 
 
 def _conversions(padding: Padding) -> tuple[Transform, Transform]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import calls, linear
+from tf_sparse_ops._backends import assertions, calls, linear
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import from_reals, to_reals
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
@@ -169,6 +169,4 @@ class Kernels(Backend):
         return tf.group([tf.raw_ops.VarIsInitializedOp(resource=view.handle) for view in views])
 
     def check_length(self, vector: tf.Tensor, length: int, message: str) -> tf.Operation:
-        fits = tf.equal(tf.size(vector), length)
-        with tf.device("/CPU:0"):  # A GPU cannot hold the message.
-            return tf.raw_ops.Assert(condition=fits, data=[message])
+        return assertions.require(tf.equal(tf.size(vector), length), message)

@@ -104,8 +104,8 @@ def _wrap_method(cls: type, name: str, ours: Callable[..., object]) -> None:
     setattr(cls, name, _plain_python(wrapper))
 
 
-def give_class(variable: keras.Variable, subclass: type) -> None:
-    """Changes the class of one Keras variable. Keras has no hook for a weight's class."""
+def give_class(variable: keras.Variable | tf.Variable, subclass: type) -> None:
+    """Changes the class of one variable, since neither library has a hook for its uses."""
     variable.__class__ = subclass
 
 

@@ -6,6 +6,8 @@ Slices and Keras variables finish it here. All other code does so through `acces
 from __future__ import annotations
 
 import dataclasses
+import functools
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -59,6 +61,34 @@ def watch(variable: AnyVariable) -> None:
     if isinstance(variable, keras.Variable) and type(variable) is keras_names.KerasVariable:
         patches.give_class(variable, DeferredVariable)
         patches.key_without_reading(DeferredVariable)
+
+
+def watch_writes(variable: AnyVariable) -> None:
+    """Makes the methods that write the `tf.Variable` behind `variable` finish its work first."""
+    for copy in tf_names.copies_of(variable):
+        if not isinstance(copy, _WatchesWrites):
+            patches.give_class(copy, _watching_writes(copy.__class__))
+
+
+class _WatchesWrites:
+    """Marks the classes that `_watching_writes` makes."""
+
+
+@functools.cache
+def _watching_writes(stock: type) -> type:
+    def watched(name: str) -> Callable[..., object]:
+        def method(self: tf.Variable, *args: object, **kwargs: object) -> object:
+            if name.startswith("scatter") and args and isinstance(args[0], tf.IndexedSlices):
+                rows = Ids(tf.reshape(args[0].indices, [-1]), skips_bad_ids=True)
+                for_writing(self, View.of(self), rows)
+            elif not trackables.in_save_context():
+                _finish(self, writes=True)
+            return getattr(stock, name)(self, *args, **kwargs)
+
+        return tf.autograph.experimental.do_not_convert(method)
+
+    names = [name for name in dir(stock) if re.search("assign(_add|_sub)?$|scatter_", name)]
+    return type(stock)(stock.__name__, (stock, _WatchesWrites), {n: watched(n) for n in names})
 
 
 def for_reading(variable: AnyVariable, view: View, ids: Ids | None = None, by: Owners = ()) -> View:
@@ -123,12 +153,9 @@ class DeferredVariable(keras.Variable):
 
     def shown_to(self, optimizer: Optimizer) -> tf.Variable:
         """What a stock optimizer identifies this variable by, which it asks before each step."""
-        if not (hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)):
-            if (table := vars(self).get(TABLE)) is not None:
-                table.check_stock_optimizer(optimizer)
-            for work in _work_on(self):  # It writes to `value`, where no write can be seen.
-                if work.before_write is not None:
-                    work.before_write(None)
+        wraps = hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)
+        if not wraps and (table := vars(self).get(TABLE)) is not None:
+            table.check_stock_optimizer(optimizer)
         return self._value
 
     def _direct_assign(self, value: tf.Tensor) -> None:

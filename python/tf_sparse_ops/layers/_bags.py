@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import shape_checks
+from tf_sparse_ops._backends import assertions, shape_checks
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._geometry.sizes import count_up, reshape, sizes_of
 
@@ -120,7 +120,8 @@ def _uneven(ids: tf.RaggedTensor | tf.SparseTensor, weights: Batch | None) -> Fl
     values, flat = ids.values, None
     if weights is not None:
         message = "weights must have a value at the places where ids has one, and at no others."
-        with tf.control_dependencies([tf.debugging.assert_equal(*layouts, message=message)]):
+        is_same = tf.reduce_all(tf.equal(*layouts, incompatible_shape_error=False))
+        with tf.control_dependencies([assertions.require(is_same, message)]):
             flat = tf.identity(shape_checks.one_per_id(weights.values, values))
 
     def totals(numbers: tf.Tensor) -> tf.Tensor:

@@ -23,7 +23,7 @@ from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._private.aliases import AnyVariable, Op, Value
-from tf_sparse_ops._variables import access, replicas
+from tf_sparse_ops._variables import access, pending, replicas
 from tf_sparse_ops._variables.core import SliceCore, weight_of
 from tf_sparse_ops._variables.pending import Work
 
@@ -71,6 +71,7 @@ class Average:
         if self._before_writes is None:
             self._before_writes = Work(before_write=self._catch_up_region, owner=self.clock)
             self._before_writes.attach(weight_of(self._variable))
+            pending.watch_writes(weight_of(self._variable))
 
     def _catch_up_region(self, region: Region | None) -> None:
         if region is None or self._axis or not self._rows or isinstance(self._variable, SliceCore):
