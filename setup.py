@@ -81,6 +81,6 @@ setuptools.setup(
         # tf_keras requires `tensorflow`, whose files would overwrite those of `tensorflow-cpu`.
         + (["tf_keras" + VERSIONS] if DISTRIBUTION == "tensorflow" else []),
         "examples": ["matplotlib", "tqdm"],
-        "dev": ["clang-format==23.1.5", "import-linter>=2.1,<3", "mypy==2.5.0", "ruff==0.17.8"],
+        "dev": ["clang-format==23.1.5", "import-linter>=2.7,<3", "mypy==2.5.0", "ruff==0.17.8"],
     },
 )

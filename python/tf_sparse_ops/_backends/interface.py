@@ -23,13 +23,7 @@ PartVisitor: TypeAlias = Callable[[tf.Tensor | int, tf.Tensor, tf.Tensor], tf.Te
 
 
 class Backend(abc.ABC):
-    """One way to turn reads, writes and updates into ops.
-
-    Attributes:
-        idles_cheaply: Whether a catch-up with an empty history costs less than a branch around it.
-    """
-
-    idles_cheaply = False
+    """One way to turn reads, writes and updates into ops."""
 
     @abc.abstractmethod
     def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:

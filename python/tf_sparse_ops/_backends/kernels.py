@@ -32,8 +32,6 @@ def _policy(ids: Ids) -> str:
 class Kernels(Backend):
     """Each method is one of the ops of docs/ops.md."""
 
-    idles_cheaply = True
-
     def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
         return library.load().tensor_slice_read(tensor, *region.inputs(), **region.attrs)
 

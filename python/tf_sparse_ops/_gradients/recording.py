@@ -149,8 +149,10 @@ def _sum(inputs: Sequence[TapeGradient], name: str | None = None) -> TapeGradien
     pieces, others = [term.piece for term in unsummed], [x for x in inputs if id(x) not in ours]
     if not all(_stays_sparse(piece.region) for piece in pieces):
         if not others:
-            shape = _dense_shape(pieces[0].region)
-            return Unevaluated(Terms(pieces), shape, functools.partial(_sum_eagerly, pieces))
+            shape, dtype = pieces[0].region.parent_shape, pieces[0].values.dtype
+            return Unevaluated(
+                Terms(pieces), shape, dtype, lambda: (_sum_eagerly(pieces), tf.range(shape[0]))
+            )
     elif not others and len(pieces) == 1:
         return as_gradient(pieces[0])
     elif all(isinstance(other, tf.IndexedSlices) for other in others):

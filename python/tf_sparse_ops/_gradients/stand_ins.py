@@ -9,7 +9,6 @@ and any optimizer that applies them, meets only real rows.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -31,33 +30,10 @@ def _listing(form: Rows | Bagged, size: int, dtype: tf.DType) -> tuple[tf.Tensor
     return id_padding.only(values, inside), id_padding.only(ids, inside)
 
 
-class _Lazy(tf.IndexedSlices):
-    """The eager stand-in. A graph needs none, since it drops what is not used."""
-
-    def __init__(self, form: Rows | Bagged, shape: Sequence[int], dtype: tf.DType) -> None:
-        self._form, self._sizes, self._dense_shape = form, tuple(shape), as_shape(shape)
-        self._dtype, self._listing = dtype, functools.cache(lambda: _listing(form, shape[0], dtype))
-
-    @property
-    def dtype(self) -> tf.DType:
-        """That of the values, which are not computed for the sake of it."""
-        return self.values.dtype if "_values" in vars(self) else self._dtype
-
-    @functools.cached_property
-    def _values(self) -> tf.Tensor:
-        with tf.init_scope():
-            return self._listing()[0]
-
-    @functools.cached_property
-    def _indices(self) -> tf.Tensor:
-        with tf.init_scope():
-            return self._listing()[1]
-
-
 def standing_for(form: Rows | Bagged, shape: Sequence[int], dtype: tf.DType) -> tf.IndexedSlices:
     """The gradient that equals `form`, for a variable of `shape` and `dtype`."""
     if tf.executing_eagerly() and not tf_names.could_possibly_record():
-        return _Lazy(form, shape, dtype)
+        return terms.Unevaluated(form, shape, dtype, lambda: _listing(form, shape[0], dtype))
     values, ids = _listing(form, shape[0], dtype)
     ids = tf.identity(ids)  # The note needs ids of its own.
     ids._tso_form = (values, form, tuple(shape))
@@ -68,8 +44,8 @@ def form_behind(
     gradient: tf.IndexedSlices, shape: Sequence[int] | None = None
 ) -> Rows | Bagged | None:
     """The cheaper form, if `gradient` stands for one, and is for a variable of `shape` if given."""
-    if isinstance(gradient, _Lazy) and not {"_values", "_indices"} & vars(gradient).keys():
-        return gradient._form if shape is None or gradient._sizes == tuple(shape) else None
+    if isinstance(meaning := terms.meaning_of(gradient), Rows | Bagged):
+        return meaning if shape is None or gradient.sizes == tuple(shape) else None
     values, form, sizes = getattr(gradient.indices, "_tso_form", (None, None, None))
     if values is gradient.values:
         return form if shape is None or sizes == tuple(shape) else None

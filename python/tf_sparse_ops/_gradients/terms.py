@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._geometry.sizes import as_shape
 from tf_sparse_ops._private.aliases import TapeGradient
 
 
@@ -75,40 +76,53 @@ def _noted(tensor: tf.Tensor, values: tf.Tensor | None = None) -> Terms | None:
 
 
 class Unevaluated(tf.IndexedSlices):
-    """An eager gradient with every row, which is computed only if someone looks at it."""
+    """An eager gradient whose values and indices are computed only if someone looks at them.
+
+    A graph needs no such thing, since it drops what is not used.
+    """
 
     def __init__(
-        self, terms: Terms, dense_shape: tf.Tensor, compute: Callable[[], tf.Tensor]
+        self,
+        meaning: object,
+        shape: Sequence[int],
+        dtype: tf.DType,
+        compute: Callable[[], tuple[tf.Tensor, tf.Tensor]],
     ) -> None:
-        self._terms, self._dense_shape, self._compute = terms, dense_shape, compute
+        self.sizes, self._dense_shape = tuple(shape), as_shape(shape)
+        self._meaning, self._dtype, self._compute = meaning, dtype, functools.cache(compute)
+
+    @property
+    def dtype(self) -> tf.DType:
+        """That of the values, which are not computed for the sake of it."""
+        return self.values.dtype if "_values" in vars(self) else self._dtype
 
     @functools.cached_property
     def _values(self) -> tf.Tensor:
         with tf.init_scope():
-            return self._compute()
+            return self._compute()[0]
 
     @functools.cached_property
     def _indices(self) -> tf.Tensor:
         with tf.init_scope():
-            return tf.range(self._dense_shape[0])
+            return self._compute()[1]
 
-    @property
-    def terms(self) -> Terms | None:
-        """Its terms, as long as nobody can have changed it."""
-        return None if {"_values", "_indices"} & vars(self).keys() else self._terms
+
+def meaning_of(gradient: object) -> object:
+    """What an `Unevaluated` stands for, as long as nobody can have changed it. Otherwise None."""
+    if isinstance(gradient, Unevaluated) and not {"_values", "_indices"} & vars(gradient).keys():
+        return gradient._meaning
+    return None
 
 
 def is_dense(gradient: object) -> bool:
     """Whether `gradient` is a tensor, or an eager stand-in for one."""
-    if isinstance(gradient, Unevaluated):
-        return gradient.terms is not None
-    return not isinstance(gradient, tf.IndexedSlices)
+    return not isinstance(gradient, tf.IndexedSlices) or isinstance(meaning_of(gradient), Terms)
 
 
 def terms_of(gradient: TapeGradient) -> Terms:
     """`gradient` as a sum, as far as notes and the ops that made it tell."""
-    if isinstance(gradient, Unevaluated) and gradient.terms is not None:
-        return gradient.terms
+    if isinstance(meaning := meaning_of(gradient), Terms):
+        return meaning
     if isinstance(gradient, tf.IndexedSlices):
         return _noted(gradient.indices, gradient.values) or _joined_rows(gradient)
     if (terms := _noted(gradient)) is not None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
+import operator
+import re
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -21,10 +23,20 @@ from keras.src.saving import saving_lib
 from keras.src.utils import tracking
 
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
-from tf_sparse_ops._private.tf_names import unique_id
+from tf_sparse_ops._private.tf_names import calls_of, unique_id
 
 __all__ = ["KerasVariable", "in_stateless_scope", "in_symbolic_scope"]
 
+
+# The methods of Keras's step, none of which ours calls.
+STEP_METHODS = re.compile(
+    r"update_step|assign(_add|_sub)?|_backend_\w+|_clip_(by_norm|gradients)|_apply_weight_decay"
+    r"|_all_reduce_sum_gradients|_check_variables_are_known|_distributed_tf_update_step"
+    r"|_filter_empty_gradients|_(overwrite|update)_model_variables_\w+"
+)
+OPTIONS_WITH_SLOTS = ("use_ema", "gradient_accumulation_steps")  # Those of every optimizer.
+# The attributes by which we find our way in an optimizer's checkpoint.
+COUNTER_EDGE, STATE_EDGE, WEIGHTS_EDGE = "_iterations", "_variables", "_trainable_variables"
 
 Store: TypeAlias = Any  # An entry of a Keras file, which acts as a dict of arrays.
 
@@ -41,6 +53,24 @@ def check_backend() -> None:
 def table_weight(layer: keras.layers.Embedding) -> keras.Variable:
     """The weight that holds the table. With LoRA, `layer.embeddings` is a sum and not a weight."""
     return layer._embeddings
+
+
+def is_stock_table(weight: AnyVariable) -> bool:
+    """Whether `weight` is the table of a stock `Embedding`.
+
+    A weight does not know its layer, so the first call for one with a table's name searches for it.
+    """
+    if not isinstance(weight, keras.Variable) or weight.name != "embeddings":
+        return False
+    if "_tso_is_table" not in vars(weight):
+        layers = (one for one in gc.get_objects() if issubclass(type(one), keras.layers.Embedding))
+        weight._tso_is_table = any(vars(layer).get("_embeddings") is weight for layer in layers)
+    return bool(weight._tso_is_table)
+
+
+def check_edges(optimizer: Optimizer) -> None:
+    """Raises if Keras has renamed one of those attributes, since restores would go unchecked."""
+    operator.attrgetter(COUNTER_EDGE, STATE_EDGE, WEIGHTS_EDGE)(optimizer)
 
 
 def take_inputs_as_given(layer: keras.Layer) -> None:
@@ -73,13 +103,7 @@ def show_averages(wrapper: Optimizer, inner: Optimizer) -> None:
 
 def entry_path(store: Store) -> str | None:
     """Where in a Keras file `store` reads or writes at present. None for a plain dict."""
-    return getattr(store, "_h5_entry_path", None)
-
-
-def _calls_of(function: Callable[..., object]) -> Iterator[dict[str, Any]]:
-    """The local variables of each call of `function` that is under way, innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame.f_locals for frame in frames if frame.f_code is function.__code__)
+    return None if isinstance(store, dict) else str(store._h5_entry_path)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,13 +121,13 @@ class Load:
     def is_under_way(self) -> bool:
         """Whether the caller is a part of it."""
         return any(
-            one["weights_store"] is self._store() for one in _calls_of(saving_lib._load_state)
+            one["weights_store"] is self._store() for one in calls_of(saving_lib._load_state)
         )
 
 
 def load_under_way() -> Load | None:
     """The load that the caller is a part of, if it is that of a model."""
-    for call in _calls_of(saving_lib._load_state):
+    for call in calls_of(saving_lib._load_state):
         if isinstance(call["saveable"], keras.Model):
             return Load(weakref.ref(call["weights_store"]), weakref.ref(call["saveable"]))
     return None

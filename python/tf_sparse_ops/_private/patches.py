@@ -1,6 +1,6 @@
 """Every change that this package makes to TensorFlow or Keras, or to their objects.
 
-docs/architecture.md lists them. None is made on import, and other variables act as before.
+docs/architecture.md lists them. Variables that are not ours act as before.
 """
 
 from __future__ import annotations
@@ -84,12 +84,12 @@ def key_without_reading(variable_type: type) -> None:
     """Keeps stock optimizers from asking a `variable_type` for its value just to identify it.
 
     A `MultiOptimizer` does so on each step, which would bring all rows of a table up to date. They
-    ask its method `shown_to` instead, which may refuse them.
+    ask its method `identity_for` instead, which may refuse them.
     """
 
     def var_key(stock: Callable[..., str], optimizer: object, variable: keras.Variable) -> str:
         is_ours: bool = type(variable) is variable_type
-        return stock(optimizer, variable.shown_to(optimizer) if is_ours else variable)
+        return stock(optimizer, variable.identity_for(optimizer) if is_ours else variable)
 
     _wrap_method(keras.optimizers.Optimizer, "_var_key", var_key)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -30,7 +32,7 @@ from tensorflow.python.framework.ops import _gradient_registry
 from tensorflow.python.ops import (
     resource_variable_ops,
 )
-from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 from tensorflow.python.types.internal import IndexedSlices as AnyIndexedSlices
 
 from tf_sparse_ops._private.aliases import AnyVariable, Op
@@ -180,10 +182,15 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
         graph = getattr(graph, "outer_graph", None)
 
 
+def calls_of(function: Callable[..., object]) -> Iterator[dict[str, Any]]:
+    """The local variables of each call of `function` that is under way, innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame.f_locals for frame in frames if frame.f_code is function.__code__)
+
+
 def in_vectorized_map() -> bool:
-    """Whether `tf.vectorized_map` is tracing its function, under the name scope that it uses."""
-    scopes = (graph.get_name_scope().split("/") for graph in enclosing_graphs())
-    return any(name.startswith("loop_body") for names in scopes for name in names)
+    """Whether `tf.vectorized_map` is tracing its function."""
+    return next(calls_of(control_flow_ops._pfor_impl), None) is not None
 
 
 def kept_by_graph(name: str, graph: tf.Graph | None = None) -> dict[Any, Any]:
@@ -226,8 +233,8 @@ def is_captured_from_a_graph(placeholder: tf.Tensor) -> bool:
     return any(inner is placeholder and tf.is_symbolic_tensor(outer) for outer, inner in captures)
 
 
-def stand_ins(handle: tf.Tensor) -> Iterator[tf.Tensor]:
-    """What stands for `handle` in each function that is being traced and has used it."""
+def placeholders_for(handle: tf.Tensor) -> Iterator[tf.Tensor]:
+    """The placeholder of `handle` in each function that is being traced and has used it."""
     for graph in reversed(list(enclosing_graphs())):
         handle = next((inner for outer, inner in graph.captures if outer is handle), None)
         if handle is not None:

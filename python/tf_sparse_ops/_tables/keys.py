@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import keras
@@ -16,10 +15,9 @@ from tf_sparse_ops._backends.key_maps import KeyMap, Layout, Policy, Roster
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._private import library, tf_names
-from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
+from tf_sparse_ops._private.aliases import Optimizer, Value
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.ownership import Ownership
-from tf_sparse_ops._tables.table import Table, table_of
 from tf_sparse_ops._variables import access, pending, replicas
 
 SAMPLE_BITS = 10  # The initializer's sample has 2^10 rows.
@@ -35,33 +33,36 @@ class Keys:
     evicted, so no gradient reaches a row's next owner.
 
     Attributes:
-        table: The table.
+        table: The weight that holds the rows.
         words: The weight that is the map. Each process has one copy, in main memory.
         sample: Rows that the initializer made, from which a key's first values are put together.
         layout: That of the map.
         policy: How keys are admitted.
         ownership: Which optimizer resets the rows.
-        mode_was_unsaid: Whether the last gradient came through a lookup that was not told if it
-            was for training.
+        was_not_told_of_training: Whether the last gradient came through a lookup that got no
+            `training` argument.
     """
 
     def __init__(
         self,
-        table: Table,
+        table: keras.Variable,
         words: keras.Variable,
         sample: keras.Variable,
         layout: Layout,
         policy: Policy,
     ) -> None:
         self.table, self.words, self.sample = table, words, sample
-        self.layout, self.policy, self.ownership = layout, policy, Ownership(table.weight)
-        table.keys = self
-        self.mode_was_unsaid = False
-        pending.watch(table.weight)
-        self._work = pending.Work(before_replace=self._before_replace)
-        self._work.attach(words)
+        self.layout, self.policy, self.was_not_told_of_training = layout, policy, False
+        self.ownership = Ownership(
+            table,
+            f"Another optimizer has been built for {label(table)} since this one. A "
+            "DynamicEmbedding can have only one; make a new optimizer.",
+        )
         with replicas.on_host_of(words):  # It is odd while `replace` is at work.
             self._replacements = tf.Variable(0, dtype=tf.int64, trainable=False)
+        captured = {"replacements": self._replacements}
+        self._work = pending.Work(before_replace=self._before_replace, captured=captured)
+        self._work.attach(words)
 
     def _before_replace(self, words: tf.Tensor, from_checkpoint: bool) -> None:
         """Resets the optimizer's state for each row that a new map gives another key, or none.
@@ -71,26 +72,18 @@ class Keys:
         owner, roster = self.ownership.owner(), self.layout.table
         if owner is None or owner._is_loaded_with(self.words, from_checkpoint=from_checkpoint):
             return
-        self.take_renewed(self._reset)  # The new map does not list them.
+        self.reset_renewed(owner)  # The new map does not list them.
         (old_keys, old_scores), (keys, scores) = map(roster.split, (access.read(self.words), words))
         changes = tf.not_equal(keys, old_keys) | tf.not_equal(scores > 0, old_scores > 0)
         self._reset(Ids(tf.where(changes)[:, 0]))
 
     def _reset(self, rows: Ids) -> None:
         if (owner := self.ownership.owner()) is not None:
-            owner._reset(self.table.weight, rows)
+            owner._reset(self.table, rows)
 
     @property
     def _map(self) -> KeyMap:
         return KeyMap(access.for_writing(self.words), self.layout)
-
-    def check_stock_optimizer(self, optimizer: Optimizer) -> None:
-        """Raises, since it knows nothing of keys."""
-        raise ValueError(
-            f"{type(optimizer).__name__} is a stock optimizer, which would hand the state of an "
-            f"evicted key of {label(self.table.weight)} to the next. Use one of "
-            "tf_sparse_ops.optimizers."
-        )
 
     def find(self, keys: tf.Tensor) -> tf.Tensor:
         """The row of each of a vector of keys, or -1."""
@@ -116,7 +109,7 @@ class Keys:
         return self.find(keys)
 
     def _admit(self, keys: tf.Tensor, policy: Policy) -> tf.Tensor:
-        backend, weight = backend_for(self._map.view), self.table.weight
+        backend, weight = backend_for(self._map.view), self.table
         admission = backend.admit_keys(self._map, keys, policy)
 
         def renew(start: tf.Tensor | int, size: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
@@ -151,10 +144,11 @@ class Keys:
         sample = tf.reshape(access.read(self.sample, replica=replica), [-1, width // pieces])
         return tf.reshape(tf.gather(sample, picks), [-1, width])
 
-    def take_renewed(self, visit: Callable[[Ids], object], *, release: Value = False) -> None:
-        """Shows `visit` the renewed rows, once for all replicas. `release` ends the hold."""
-        backend = backend_for(self._map.view)
-        replicas.once(functools.partial(backend.take_renewed, self._map, release, visit))
+    def reset_renewed(self, optimizer: Optimizer, *, release: Value = False) -> None:
+        """Has `optimizer` reset the renewed rows, if it is the owner. `release` ends the hold."""
+        if self.ownership.owner() is optimizer:
+            backend = backend_for(self._map.view)
+            replicas.once(lambda: backend.take_renewed(self._map, release, self._reset))
 
     # The rest is for eager mode.
 
@@ -171,7 +165,7 @@ class Keys:
 
         Meanwhile a lookup on another thread finds the table as it was before, or as it is after.
         """
-        roster, weight = self.layout.table, self.table.weight
+        roster, weight = self.layout.table, self.table
         old_keys, old_scores = self.entries(roster, rows)
         self._replacements.assign_add(1)
         try:
@@ -192,9 +186,9 @@ class Keys:
 
     def write(self, rows: Value, values: tf.Tensor) -> None:
         """Sets rows of the table."""
-        ids, weight = Ids(tf.convert_to_tensor(rows, tf.int64)), self.table.weight
-        for replica in replicas.each(weight):
-            _backends.write(access.for_writing(weight, ids, replica=replica).at(ids), values)
+        ids = Ids(tf.convert_to_tensor(rows, tf.int64))
+        for replica in replicas.each(self.table):
+            _backends.write(access.for_writing(self.table, ids, replica=replica).at(ids), values)
 
     def read_words(self, places: Value) -> np.ndarray:
         """Some words of the map."""
@@ -224,16 +218,10 @@ class Keys:
         """Takes over all that `old` knows. This map must be empty and have room."""
         used, waiting = old.read_words([key_maps.USED, key_maps.WAITING_USED])
         rows = np.arange(used)
-        self.write(rows, tf.convert_to_tensor(old.table.weight.value)[:used])
+        self.write(rows, tf.convert_to_tensor(old.table.value)[:used])
         self.place(self.layout.table, rows, *old.entries(old.layout.table, rows))
         rows = np.arange(min(waiting, self.layout.waiting))
         self.place(self.layout.waiting_list, rows, *old.entries(old.layout.waiting_list, rows))
         counters = [key_maps.TIME, key_maps.HELD_SINCE, key_maps.EVICTIONS]
         self.write_words(counters, old.read_words(counters))
         self.sample.assign(old.sample)
-
-
-def keys_of(variable: AnyVariable) -> Keys | None:
-    """The keys of the table whose weight is `variable`, if it has any."""
-    table = table_of(variable)
-    return None if table is None else table.keys

@@ -18,7 +18,8 @@ from tf_sparse_ops._variables import replicas
 class Ownership:
     """The optimizer that was built last takes over, and a step of any earlier one raises."""
 
-    def __init__(self, table: keras.Variable) -> None:
+    def __init__(self, table: keras.Variable, refusal: str) -> None:
+        self._refusal = refusal
         self.owner: Callable[[], Optimizer | None] = lambda: None
         self._count = 1
         # XLA drops assertions but checks lengths, so the length counts the owners. A worker crashes
@@ -36,14 +37,14 @@ class Ownership:
             self._owners, np.full(1 if self._on_server else self._count, float(self._count))
         )
 
-    def check(self, optimizer: Optimizer, message: str) -> list[tf.Operation]:
+    def check(self, optimizer: Optimizer) -> list[tf.Operation]:
         """Raises unless `optimizer` is the owner. The ops make a traced step raise so later."""
         if self.owner() is not optimizer:
-            raise ValueError(message)
+            raise ValueError(self._refusal)
         if tf.executing_eagerly():
             return []
         tf_names.keep_with_graph(optimizer)  # State may be freed when it dies.
         owners = replicas.read(self._owners)
         if self._on_server:
-            return [tf.Assert(tf.equal(owners[0], self._count), [message])]
-        return [backend_for().check_length(owners, self._count, message)]
+            return [tf.Assert(tf.equal(owners[0], self._count), [self._refusal])]
+        return [backend_for().check_length(owners, self._count, self._refusal)]

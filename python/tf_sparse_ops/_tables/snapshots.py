@@ -12,7 +12,7 @@ from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import library
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._tables.keys import keys_of
+from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._variables import access, replicas
 
 _POSITION_SHIFT = 40  # A weight has fewer than 2^40 rows.

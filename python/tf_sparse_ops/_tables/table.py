@@ -1,58 +1,61 @@
-"""The interface between an embedding layer and the optimizer that trains its table."""
+"""The table of one of our embedding layers."""
 
 from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_ops._backends.updates import Update
+from tf_sparse_ops._backends import id_padding
+from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._gradients import recording
+from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
-from tf_sparse_ops._variables import pending
-
-if TYPE_CHECKING:
-    from tf_sparse_ops._tables.keys import Keys
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tables.exact import ExactRows
+from tf_sparse_ops._tables.keys import Keys
+from tf_sparse_ops._variables import access, pending, replicas
 
 
 class Table:
-    """The table of one of our layers. The layer looks rows up, and an optimizer calls the rest.
-
-    A subclass overrides the hooks that it needs.
+    """What a layer and an optimizer share. Each finds it through the weight, by `table_of`.
 
     Attributes:
-        weight: The table.
-        keys: Who has which row, if rows are given out as keys arrive.
+        weight: The weight that holds the rows.
+        keys: Which key has which row, if rows are given out as keys arrive.
+        exact: The steps that exact mode owes the rows. None on a parameter server, since workers
+            that step at their own pace have no dense run to equal.
     """
 
-    def __init__(self, weight: keras.Variable) -> None:
-        self.weight = weight
-        self.keys: Keys | None = None
+    def __init__(self, weight: keras.Variable, keys: Keys | None = None) -> None:
+        self.weight, self.keys = weight, keys
+        self.exact = None if replicas.is_on_server(weight) else ExactRows(weight)
         setattr(weight, pending.TABLE, self)
+        pending.watch(weight)
 
     def check_stock_optimizer(self, optimizer: Optimizer) -> None:
-        """Raises if `optimizer`, which calls none of the hooks, would train this table wrongly."""
+        """Raises if `optimizer`, which knows nothing of keys, would train this table wrongly."""
         if self.keys is not None:
-            self.keys.check_stock_optimizer(optimizer)
+            raise ValueError(
+                f"{type(optimizer).__name__} is a stock optimizer, which would hand the state of "
+                f"an evicted key of {label(self.weight)} to the next. Use one of "
+                "tf_sparse_ops.optimizers."
+            )
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """The rows at a vector of `ids`, with a gradient for the weight."""
-        raise NotImplementedError
-
-    def before_update(self, update: Update) -> Update:
-        """What to run in place of `update`. A step may bring its rows in several parts."""
-        return update
-
-    def after_update(self, update: Update) -> None:
-        """Ends a step. Only the rule and the weight decay of `update` count."""
-
-    def flush(self) -> None:
-        """Finishes all work that was put off."""
-
-    def release(self) -> None:
-        """Flushes, and frees what was kept for an optimizer."""
+        tf_names.variable_accessed(replicas.local(self.weight))
+        if self.exact is not None and self.exact.is_needed():
+            return self.exact.lookup(ids)
+        rows = access.for_reading(self.weight, Ids(ids), by=[self.exact]).at(Ids(ids))
+        return id_padding.trim(recording.read(rows), rows.region)
 
 
 def table_of(variable: AnyVariable) -> Table | None:
     """The table whose weight is `variable`, if one of our layers made it."""
     return vars(variable).get(pending.TABLE)
+
+
+def keys_of(variable: AnyVariable) -> Keys | None:
+    """The keys of that table, if it has any."""
+    table = table_of(variable)
+    return None if table is None else table.keys

@@ -11,11 +11,13 @@ import tensorflow as tf
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._tables.keys import Keys, keys_of
+from tf_sparse_ops._tables.keys import Keys
 from tf_sparse_ops._tables.snapshots import Snapshot, with_zeros_in
-from tf_sparse_ops._tuning import delta_file, pairing
+from tf_sparse_ops._tables.table import keys_of
+from tf_sparse_ops._tuning import delta_file
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Entry
 from tf_sparse_ops._tuning.weights import path_of
+from tf_sparse_ops._variables import pairing
 
 
 def keys_by_map(weights: Sequence[AnyVariable]) -> dict[str, Keys]:
@@ -58,7 +60,7 @@ def checksums(weights: Sequence[AnyVariable], entries: Sequence[Entry]) -> list[
 
 def find(saved: Sequence[BaseWeight], live: Sequence[AnyVariable]) -> list[AnyVariable]:
     """The live weight for each saved one. Raises unless they agree in shape and dtype."""
-    places = pairing.pair([weight.path for weight in saved], list(map(path_of, live)))
+    places = pairing.pair_all([weight.path for weight in saved], list(map(path_of, live)))
     for then, place in zip(saved, places, strict=True):
         now = describe(live[place], None)
         for name in ("shape", "dtype"):

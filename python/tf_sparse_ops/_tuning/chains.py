@@ -23,7 +23,7 @@ from tf_sparse_ops._private.tf_names import unique_id
 from tf_sparse_ops._tables.snapshots import Snapshot
 from tf_sparse_ops._tuning import bases, delta_file, key_entries
 from tf_sparse_ops._tuning.delta_file import Delta, Entry
-from tf_sparse_ops.optimizers._changes import Changes
+from tf_sparse_ops.optimizers._features.changes import Changes
 
 # For each model, the digests after the first and the last delta that it has taken of a chain.
 _TAKEN: weakref.WeakKeyDictionary[Model, tuple[int, int]] = weakref.WeakKeyDictionary()

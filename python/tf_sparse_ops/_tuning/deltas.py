@@ -59,7 +59,7 @@ def _state(
     """The layers' own state. Keys go with their table, so they stay behind where that does."""
     taken = {unique_id(weight_of(part)) for part in trained}
     for keys in bases.keys_by_map(weights).values():
-        if unique_id(keys.table.weight) not in taken:
+        if unique_id(keys.table) not in taken:
             taken |= {unique_id(keys.words), unique_id(keys.sample)}
     return [weight for weight in state_of(model) if unique_id(weight) not in taken]
 
@@ -125,7 +125,7 @@ def _writes(entries: Sequence[Entry], weights: Sequence[AnyVariable]) -> list[Ca
     done: set[Entry | None] = set()
     for key, keys in bases.keys_by_map(weights).items():
         if key in by_weight:
-            own = by_weight[key], by_weight.get(unique_id(keys.table.weight))
+            own = by_weight[key], by_weight.get(unique_id(keys.table))
             writes.append(key_entries.loader(keys, *own))
             done.update(own)
     return writes + [

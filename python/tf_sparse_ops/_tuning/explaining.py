@@ -18,11 +18,12 @@ from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables.core import SliceCore, moving_of
 from tf_sparse_ops._variables.slice_variable import SliceVariable
-from tf_sparse_ops.optimizers import LossScaleOptimizer, SliceOptimizer, _table_costs
+from tf_sparse_ops.optimizers import LossScaleOptimizer, SliceOptimizer
 from tf_sparse_ops.optimizers._base import FusedOptimizer
-from tf_sparse_ops.optimizers._float32 import needs_copy
+from tf_sparse_ops.optimizers._features import table_costs
 from tf_sparse_ops.optimizers._nesting import innermost, nested
-from tf_sparse_ops.optimizers._preparation import target_of
+from tf_sparse_ops.optimizers._slices.float32 import needs_copy
+from tf_sparse_ops.optimizers._step.trained import target_of
 
 # The sizes of a small weight and a slice of it. They lie far enough apart to be told by.
 _PROBE_ROWS, _PROBE_SLICE_ROWS, _PROBE_COLUMNS = 23, 11, 17
@@ -152,7 +153,7 @@ def _report(
 
     is_sliced, is_ours = isinstance(parts[0], SliceCore), isinstance(optimizer, FusedOptimizer)
     with costs.collecting() as found:
-        _table_costs.check(weight, given, is_sliced=is_sliced)
+        table_costs.check(weight, given, is_sliced=is_sliced)
         gradients = [part._cut(given, len(parts)) for part in parts] if is_sliced else [given]
         is_sparse = any(map(moving_of, parts)) or not all(map(terms.is_dense, gradients))
         if scales_whole and (is_sliced or is_sparse):

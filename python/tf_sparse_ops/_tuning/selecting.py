@@ -14,7 +14,7 @@ from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._tuning import scoring
 from tf_sparse_ops._tuning.weights import matching, path_of
 from tf_sparse_ops._variables.slice_variable import SliceVariable
-from tf_sparse_ops.optimizers._plan import overlap
+from tf_sparse_ops.optimizers._slices.plan import overlap
 
 
 def select(

@@ -6,8 +6,8 @@ from tf_sparse_ops._private import model_names, versions
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops.optimizers._base import FusedOptimizer
-from tf_sparse_ops.optimizers._changes import Changes
-from tf_sparse_ops.optimizers._nesting import innermost, nested
+from tf_sparse_ops.optimizers._features.changes import Changes
+from tf_sparse_ops.optimizers._nesting import innermost, nested, plan_of
 
 
 def trained_by(model: Model) -> list[AnyVariable]:
@@ -19,17 +19,18 @@ def trained_by(model: Model) -> list[AnyVariable]:
         )
     found: list[AnyVariable] = []
     for weight in _known_weights(model):
-        plans = [one._plan for one in nested(optimizer, weight) if "_plan" in vars(one)]
-        found += plans[0].revived(model.trainable_weights).parts(weight) if plans else [weight]
+        plan = next(filter(None, map(plan_of, nested(optimizer, weight))), None)
+        found += plan.revived(model.trainable_weights).parts(weight) if plan else [weight]
     return found
 
 
 def _known_weights(model: Model) -> list[AnyVariable]:
     """What the optimizer was built for, some of which may be frozen by now."""
     for one in nested(model.optimizer):
-        if known := one._plan.weights if "_plan" in vars(one) else model_names.built_for(one):
+        plan = plan_of(one)
+        if known := plan.weights if plan else model_names.built_for(one):
             return list(known)
-        if "_plan" in vars(one) or versions.is_multi_optimizer(one):
+        if plan or versions.is_multi_optimizer(one):
             break
     return list(model.trainable_weights)
 
@@ -43,4 +44,4 @@ def tracking_of(model: Model) -> list[Changes]:
     ]
     if not all(one.built for one in tracking):
         model.optimizer.build(model.trainable_weights)
-    return list(filter(None, [one._state.changes for one in tracking]))
+    return [f for one in tracking for f in one._state.features if isinstance(f, Changes)]

@@ -13,7 +13,7 @@ from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._variables.core import weight_of
-from tf_sparse_ops.optimizers._plan import how_to_train
+from tf_sparse_ops.optimizers._slices.plan import how_to_train
 
 
 def path_of(weight: AnyVariable) -> str:

@@ -40,6 +40,8 @@ class Work:
         before_replace: Is shown the value that an assignment or a checkpoint is about to give a
             whole Keras variable, and is told whether it comes from a checkpoint.
         after_restore: Runs when a checkpoint has given a Keras variable its value.
+        captured: Other variables that a function which uses the variable may hold, by name. A
+            SavedModel must include them, but a checkpoint leaves them out.
     """
 
     before_read: Finish | None = None
@@ -48,11 +50,13 @@ class Work:
     owner: object = None
     before_replace: Callable[[tf.Tensor, bool], object] = lambda *_: None
     after_restore: Callable[[], object] = lambda: None
+    captured: dict[str, tf.Variable] = dataclasses.field(default_factory=dict)
 
     def attach(self, variable: AnyVariable) -> None:
         """Makes `variable` and its slices wait for this work, for as long as that is alive."""
         for copy in tf_names.copies_of(variable):
-            vars(copy).setdefault(_WORK, []).append(weakref.ref(self))
+            alive = [one for one in vars(copy).get(_WORK, ()) if one() not in (None, self)]
+            vars(copy)[_WORK] = [*alive, weakref.ref(self)]
         watch(variable)
 
 
@@ -151,7 +155,7 @@ class DeferredVariable(keras.Variable):
         """The handle alone, as a gradient tape asks for it on each step."""
         return self._value.handle
 
-    def shown_to(self, optimizer: Optimizer) -> tf.Variable:
+    def identity_for(self, optimizer: Optimizer) -> tf.Variable:
         """What a stock optimizer identifies this variable by, which it asks before each step."""
         wraps = hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)
         if not wraps and (table := vars(self).get(TABLE)) is not None:
@@ -167,11 +171,14 @@ class DeferredVariable(keras.Variable):
                 work.before_replace(value, False)
         super()._direct_assign(value)
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
         # A checkpoint walks all objects before it reads or restores any, so they agree.
         with tf_names.eager_mode():
             _finish(self, writes=True)
-        return super()._trackable_children(*args, **kwargs)
+        children = dict(super()._trackable_children(save_type, **kwargs))
+        for work in _work_on(self) if save_type == "savedmodel" else ():
+            children |= work.captured
+        return children
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
         (value,) = restored_tensors.values()
@@ -183,9 +190,9 @@ class DeferredVariable(keras.Variable):
         return result
 
     def __copy__(self) -> DeferredVariable:
-        twin: DeferredVariable = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        copy: DeferredVariable = object.__new__(type(self))
+        copy.__dict__.update(vars(self))
+        return copy
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A pickle or a deep copy is a stock variable with the present values.

@@ -14,7 +14,7 @@ from tf_sparse_ops._private.aliases import TapeGradient
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._variables.sharded import ShardedSlice
 from tf_sparse_ops._variables.slice_variable import SliceVariable
-from tf_sparse_ops.optimizers._plan import Plan
+from tf_sparse_ops.optimizers._slices.plan import Plan
 
 try:
     import tf_keras

@@ -16,9 +16,8 @@ from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import reshape, sizes_of
 from tf_sparse_ops._private import keras_names, tf_names, trackables
 from tf_sparse_ops._private.aliases import Value
-from tf_sparse_ops._tables.exact import ExactTable
-from tf_sparse_ops._tables.keys import SAMPLE_BITS, Keys, keys_of
-from tf_sparse_ops._tables.table import Table
+from tf_sparse_ops._tables.keys import SAMPLE_BITS, Keys
+from tf_sparse_ops._tables.table import Table, keys_of
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.layers._bags import Batch, FlatBags, check_combiner, pooled_shape
 from tf_sparse_ops.layers._embedding_bag import sum_bags
@@ -126,8 +125,7 @@ class DynamicEmbedding(keras.layers.Layer):
             tf_names.worker_count(tf_names.strategy_of(self.embeddings)) - 1 if on_servers else 0
         )
         policy = Policy(self.min_count, self.evict or "none", grace=_GRACE_PER_WORKER * others)
-        table = (Table if on_servers else ExactTable)(self.embeddings)
-        Keys(table, self.key_map, self.sample, layout, policy)
+        Table(self.embeddings, Keys(self.embeddings, self.key_map, self.sample, layout, policy))
         self.built = True
 
     @property
@@ -162,7 +160,7 @@ class DynamicEmbedding(keras.layers.Layer):
         flat = FlatBags.of(batch, weights, arithmetic_type(self.variable_dtype))
         sums, present = self._sum(_as_keys(flat.values), flat, admits=admits)
         if tf_names.could_possibly_record():
-            self._keys.mode_was_unsaid = False
+            self._keys.was_not_told_of_training = False
             sums = self._reported_in_gradient(sums) if training is None else sums
         if self.combiner is None:
             return tf.cast(reshape(sums, [*sizes_of(keys), self.output_dim]), self.compute_dtype)
@@ -203,7 +201,7 @@ class DynamicEmbedding(keras.layers.Layer):
         """
 
         def report(gradient: tf.Tensor) -> tf.Tensor:
-            self._keys.mode_was_unsaid = True
+            self._keys.was_not_told_of_training = True
             return gradient
 
         with tf_names.stop_recording():

@@ -10,8 +10,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends import id_checks, id_ops
 from tf_sparse_ops._geometry.sizes import plain_int
 from tf_sparse_ops._private import keras_names, trackables
-from tf_sparse_ops._tables.exact import ExactTable
-from tf_sparse_ops._tables.table import table_of
+from tf_sparse_ops._tables.table import Table, table_of
 
 
 def share_table(layer: keras.layers.Embedding) -> None:
@@ -21,7 +20,7 @@ def share_table(layer: keras.layers.Embedding) -> None:
         tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
     )
     if layer.quantization_mode is None and not asynchronous:
-        ExactTable(keras_names.table_weight(layer))
+        Table(keras_names.table_weight(layer))
 
 
 @keras.saving.register_keras_serializable(package="tf_sparse_ops")

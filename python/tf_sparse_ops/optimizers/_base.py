@@ -2,43 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import warnings
-import weakref
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops import _backends
-from tf_sparse_ops._backends.dtypes import arithmetic_type, real_shape, widen
+from tf_sparse_ops._backends import id_padding
 from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import plain_int
-from tf_sparse_ops._gradients import forms
-from tf_sparse_ops._gradients.forms import Gradient
-from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import OptimizerState, label
-from tf_sparse_ops._tables.keys import keys_of
-from tf_sparse_ops._variables import access, pending, replicas
 from tf_sparse_ops._variables.core import SliceCore, moving_of, original_of
-from tf_sparse_ops.optimizers import _eager_ids, _preparation, _refusals, _resetting, _table_costs
-from tf_sparse_ops.optimizers._accumulation import Accumulator
-from tf_sparse_ops.optimizers._averages import Average, Clock
-from tf_sparse_ops.optimizers._changes import Changes
-from tf_sparse_ops.optimizers._checkpoints import KeepsState
-from tf_sparse_ops.optimizers._continuing import Continues
-from tf_sparse_ops.optimizers._manifest import slot_prefix
-from tf_sparse_ops.optimizers._preparation import key_of, target_of
-from tf_sparse_ops.optimizers._state import State, Trained
-from tf_sparse_ops.optimizers._step import Step
+from tf_sparse_ops.optimizers._features import FEATURES
+from tf_sparse_ops.optimizers._saving import carrying
+from tf_sparse_ops.optimizers._saving.continuing import Continues
+from tf_sparse_ops.optimizers._saving.keeping import KeepsState
+from tf_sparse_ops.optimizers._step import eager_ids, refusals
+from tf_sparse_ops.optimizers._step.inputs import Input, form_of
+from tf_sparse_ops.optimizers._step.step import Feature, Step
+from tf_sparse_ops.optimizers._step.trained import Trained, target_id, target_of
 
 register = keras.saving.register_keras_serializable(package="tf_sparse_ops")
-_OWN_DEFAULTS = {"rounding": "stochastic", "seed": None, "track_changes": False}
 
 
 def inherit_exclusions(optimizer: Optimizer, variables: Sequence[AnyVariable]) -> None:
@@ -51,11 +43,33 @@ def inherit_exclusions(optimizer: Optimizer, variables: Sequence[AnyVariable]) -
             OptimizerState(optimizer).inherit_exclusion(variable, ancestor)
 
 
+@dataclasses.dataclass
+class _State:
+    """What an optimizer keeps where neither Keras nor TensorFlow tracks it.
+
+    Attributes:
+        first_slot: How many variables the optimizer had before it was built.
+        trained: The state of each variable, by its `target_id`.
+        features: One object of each class in `FEATURES`.
+        was_traced: Whether a step has been traced, after which its slots cannot be replaced.
+    """
+
+    first_slot: int
+    trained: dict[str, Trained] = dataclasses.field(default_factory=dict)
+    features: list[Feature] = dataclasses.field(default_factory=list)
+    was_traced: bool = False
+
+
 class FusedOptimizer(KeepsState, Continues):
     """Goes before a stock Keras optimizer in the bases, which keeps its arguments and its slots.
 
-    A subclass names the slots of its rule and binds the rule. `_step.Step` runs it.
+    A subclass names the slots of its rule and binds the rule. `Step` runs it.
     """
+
+    # The keyword arguments that the stock class lacks, with their defaults.
+    _OPTIONS: ClassVar[Mapping[str, object]] = {"rounding": "stochastic", "seed": None} | {
+        name: default for feature in FEATURES for name, default in feature.options.items()
+    }
 
     def __init_subclass__(cls) -> None:
         """Shows the stock class's arguments, and our keywords, to `help` and `inspect`."""
@@ -64,31 +78,21 @@ class FusedOptimizer(KeepsState, Continues):
         if cls.__module__.startswith(__package__):
             stock = next(base for base in cls.__mro__ if not issubclass(base, KeepsState))
             *named, keywords = inspect.signature(stock).parameters.values()
-            own = [
-                parameter.replace(annotation=parameter.empty)
-                for base in cls.__mro__
-                if issubclass(base, FusedOptimizer) and "__init__" in vars(base)
-                for parameter in inspect.signature(vars(base)["__init__"]).parameters.values()
-                if parameter.kind is parameter.KEYWORD_ONLY
-            ]
+            kind = inspect.Parameter.KEYWORD_ONLY
+            own = [inspect.Parameter(name, kind, default=x) for name, x in cls._OPTIONS.items()]
             cls.__signature__ = inspect.Signature([*named, *own, keywords])
 
-    def __init__(
-        self,
-        *args: Any,
-        rounding: str = "stochastic",
-        seed: int | None = None,
-        track_changes: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        own = {name: kwargs.pop(name, default) for name, default in self._OPTIONS.items()}
         super().__init__(*args, **{name: plain_int(value) for name, value in kwargs.items()})
-        self._state = State(first_slot=len(self.variables))
-        self.rounding, self.seed, self.track_changes = rounding, seed, track_changes
+        self._state = _State(first_slot=len(self.variables))
+        for name, value in own.items():
+            setattr(self, name, value)
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that make this optimizer, but for ours that have their default."""
-        own = {name: getattr(self, name) for name in _OWN_DEFAULTS}
-        return super().get_config() | {k: v for k, v in own.items() if v != _OWN_DEFAULTS[k]}
+        changed = [name for name, x in self._OPTIONS.items() if getattr(self, name) != x]
+        return super().get_config() | {name: getattr(self, name) for name in changed}
 
     def __setattr__(self, name: str, value: object) -> None:
         value = plain_int(value)
@@ -96,16 +100,10 @@ class FusedOptimizer(KeepsState, Continues):
             raise ValueError(f'rounding = {value!r}, but it must be "nearest" or "stochastic".')
         if name == "seed" and not isinstance(value, int | None):
             raise TypeError(f"seed = {value!r}, but it must be an integer or None.")
-        if name in (*_OWN_DEFAULTS, "use_ema", "gradient_accumulation_steps") and "_state" in vars(
-            self
-        ):
+        if "_state" in vars(self) and name in (*self._OPTIONS, *keras_names.OPTIONS_WITH_SLOTS):
             self._unload()
-        if name in _OWN_DEFAULTS and self.built:
+        if name in self._OPTIONS and self.built and value != getattr(self, name):
             raise ValueError(f"{name} cannot change once the optimizer is built. Make a new one.")
-        if name == "ema_momentum" and "_state" in vars(self):  # Waiting rows need the old one.
-            with tf_names.creation_scope():
-                for average in self._state.averages:
-                    average.catch_up_if_behind()
         super().__setattr__(name, value)
 
     def _slot_names(self) -> Sequence[str]:
@@ -119,74 +117,47 @@ class FusedOptimizer(KeepsState, Continues):
     def _build_slots(self, variables: list[AnyVariable]) -> None:
         super(KeepsState, self).build(variables)
 
-    def _row_slot(self) -> tuple[str, str | None] | None:
-        """The slot that has one number per row, if any, and its dtype if that is fixed."""
-        return None
+    def _row_slots(self) -> Mapping[str, str | None]:
+        """The rule's slots that have one number per row, each with its dtype if that is fixed."""
+        return {}
 
     def _var_key(self, variable: AnyVariable) -> str:
-        return key_of(variable)
+        return target_id(variable)
 
     @property
-    def _targets(self) -> Sequence[AnyVariable]:
-        return self._state.targets
+    def _targets(self) -> list[AnyVariable]:
+        return [one.variable for one in self._state.trained.values()]
 
     def _listed(self, variables: Sequence[AnyVariable]) -> Sequence[AnyVariable]:
-        return list({key_of(variable): target_of(variable) for variable in variables}.values())
-
-    def _unbuild(self) -> None:
-        OptimizerState(self).unbuild(self._state.first_slot)
-        self._state.trained, self._state.clock, self._state.changes = {}, None, None
-
-    def _rebuild(self, variables: list[AnyVariable]) -> None:
-        self._unbuild()
-        self._build_and_load(variables)
+        return list({target_id(variable): target_of(variable) for variable in variables}.values())
 
     def _build(self, variables: list[AnyVariable]) -> None:
         state = self._state
-        _refusals.check_whole_tables(variables)
-        state.listed, state.trained = variables, {}
         for variable in variables:
             moving = moving_of(variable)
             for replica in tf_names.copies_of(variable) if moving else ():
                 replica._has_state_by_id = True
-            trained = Trained(target_of(variable), moving.axis if moving else 0, bool(moving))
+            one = Trained(target_of(variable), moving.axis if moving else 0)
             if self.rounding == "stochastic" and tf.as_dtype(variable.dtype).size == 2:
                 # Workers must agree, so no seed is drawn. Each variable gets bits of its own.
-                trained.rounding_seed = zlib.crc32(
-                    f"{self.seed or 0} {len(state.trained)}".encode()
-                )
-            state.trained.setdefault(key_of(variable), trained)
-        inherit_exclusions(self, state.targets)
+                one.rounding_seed = zlib.crc32(f"{self.seed or 0} {len(state.trained)}".encode())
+            state.trained.setdefault(target_id(variable), one)
+        inherit_exclusions(self, self._targets)
         with tf_names.creation_scope():
-            self._build_slots(state.targets)
-            for trained in state.trained.values():
-                if "average" in trained.slots:
-                    state.clock = state.clock or Clock(OptimizerState(self).calls)
-                    average = trained.slots["average"]
-                    trained.average = Average(trained.variable, average, trained.axis, state.clock)
-                if "gradient_accumulator" in trained.slots:
-                    total = trained.slots["gradient_accumulator"]
-                    trained.accumulator = Accumulator(total, trained.axis, self.add_variable)
-            if self.track_changes:
-                calls = OptimizerState(self).calls
-                state.changes = Changes(state.targets, calls, self.add_variable)
+            self._build_slots(self._targets)
+            state.features = [feature(self, list(state.trained.values())) for feature in FEATURES]
 
-    def _after_build(self) -> None:
-        with tf_names.creation_scope():
-            for trained in self._state.trained.values():
-                self._adopt_keys(trained)
+    def _start(self) -> None:
+        for feature in self._state.features:
+            feature.start()
 
-    def _adopt_keys(self, trained: Trained) -> None:
-        trained.keys = keys_of(trained.variable)
-        if trained.keys is None:
-            return
-        trained.keys.ownership.pass_to(self)
-        if trained.average is not None:
-            owner = weakref.ref(self)
-            trained.renewal = pending.Work(
-                lambda _: _resetting.reset_renewed(trained, owner()), owner=trained.average.clock
-            )
-            trained.renewal.attach(trained.slots["average"])
+    def _unbuild(self) -> None:
+        OptimizerState(self).unbuild(self._state.first_slot)
+        self._state.trained, self._state.features = {}, []
+
+    def _restored(self) -> None:
+        for feature in self._state.features:
+            feature.restored()
 
     def add_variable_from_reference(
         self,
@@ -195,20 +166,9 @@ class FusedOptimizer(KeepsState, Continues):
         initializer: str | keras.Initializer = "zeros",
     ) -> keras.Variable:
         """Adds a slot beside `reference_variable`. That of a 16-bit variable is float32."""
-        name, shape = name or "var", real_shape(reference_variable)
-        dtype = arithmetic_type(reference_variable.dtype).name
-        if (row_slot := self._row_slot()) and row_slot[0] == name:
-            shape, dtype = tuple(reference_variable.shape)[:1], row_slot[1] or dtype
-        with replicas.beside(reference_variable):
-            slot = self.add_variable(
-                shape, initializer, dtype, name=f"{slot_prefix(reference_variable)}_{name}"
-            )
-        if trained := self._state.trained.get(self._var_key(reference_variable)):
-            trained.slots[name] = slot
-            with tf.init_scope():
-                first = keras.initializers.get(initializer)((), dtype=dtype)
-            trained.initial[name] = float(tf.get_static_value(first) or 0)
-        return slot
+        one = self._state.trained.get(target_id(reference_variable), Trained(reference_variable))
+        name, rows = name or "var", self._row_slots()
+        return one.add_slot(self, name, initializer, by_row=name in rows, dtype=rows.get(name))
 
     @tf.autograph.experimental.do_not_convert
     def apply(
@@ -224,61 +184,23 @@ class FusedOptimizer(KeepsState, Continues):
         """
         if len(grads) == 0:
             return
-        _refusals.check_overrides(self)
+        refusals.check_overrides(self)
         pairs = self._pair(grads, trainable_variables)
-        # The scale variables of float8 layers are set to their gradient, and take no update.
-        scales = [(_preparation.checked_dense(g, v), v) for g, v in pairs if _is_scale(v)]
-        pairs = [(g, v) for g, v in pairs if not _is_scale(v)]
-        variables = [_eager_ids.known_form(v, self, self._state, self._rebuild) for _, v in pairs]
-        trained = list(map(self._find, variables))
-        gradients = list(map(self._prepare, [g for g, _ in pairs], variables))
-        checks = self._check(trained, gradients, variables)
-        for given, variable in pairs:
-            _table_costs.check(variable, given)
+        inputs = [Input(v, given, self._find(v), form_of(given, v)) for given, v in pairs]
         self._state.was_traced |= not tf.executing_eagerly()
-
-        if self.loss_scale_factor is not None:
-            gradients = [g.map(lambda x: widen(x) / self.loss_scale_factor) for g in gradients]
-        if trained and not self.gradient_accumulation_steps:
-            gradients = _preparation.clip(self, gradients)
-        gradients = forms.all_reduce(gradients, [real_shape(one.variable) for one in trained])
-
-        # A kernel checks its own input, but no other write may start before that check either.
-        checks += [gradient for gradient, _ in scales]
-        for one, gradient, (given, _) in zip(trained, gradients, pairs, strict=True):
-            is_known = isinstance(given, tf.Tensor) and given.shape.is_fully_defined()
-            if gradient.ids is not None or not is_known:
-                checks += gradient.checks(one.variable.shape, replicas.local(one.variable).device)
-        calls = OptimizerState(self).calls
-        with _backends.after_checks(checks, [access.place_of(calls)]):
-            if keyed := [one for one in self._state.trained.values() if one.keys is not None]:
-                steps = self.gradient_accumulation_steps
-                is_due = tf.equal((replicas.read(calls) + 1) % steps, 0) if steps else True
-                for one in keyed:
-                    _resetting.reset_renewed(one, self, release=is_due)
-            if scales:
-                OptimizerState(self).overwrite_with_gradients(*zip(*scales, strict=True))
-            if tf_names.replica_id() and not replicas.is_mirrored(calls):
-                return  # The replicas share one copy, which the first has updated.
-            if trained:
-                step = Step(self, self._state, self._slot_names(), self._rule)
-                step.run(list(zip(trained, gradients, strict=True)))
-            replicas.local(calls).assign_add(1, read_value=False)
+        Step(self, self._state.features, inputs).run()
 
     def _pair(
         self, grads: Sequence[TapeGradient | None], variables: Sequence[AnyVariable] | None
     ) -> list[tuple[TapeGradient, AnyVariable]]:
         """Builds if need be, and returns each gradient that is not None with its variable."""
-        if variables is None:
-            if not self.built:
-                raise ValueError("Call build(variables) first, or pass the variables to apply.")
-            variables = self._state.listed
-        variables = list(variables)
+        if variables is None and not self.built:
+            raise ValueError("Call build(variables) first, or pass the variables to apply.")
+        variables = list(self._records.weights if variables is None else variables)
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
-        _refusals.check_placement(self, variables)
-        if self._records.is_guess:
-            variables = [_eager_ids.moving_if_known(v, self._state) for v in variables]
+        refusals.check_placement(self, variables)
+        variables = [eager_ids.known_form(v, self._state.trained, self._replace) for v in variables]
         if self._records.is_guess or not self.built:
             with keras.name_scope(self.name, caller=self):
                 self.build(variables)
@@ -290,11 +212,17 @@ class FusedOptimizer(KeepsState, Continues):
             warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=2)
         return [(g, v) for g, v in pairs if g is not None]
 
-    def _prepare(self, given: TapeGradient, variable: AnyVariable) -> Gradient:
-        return _preparation.normalize(given, variable)
+    def _replace(self, old: AnyVariable, new: AnyVariable) -> None:
+        """Builds again with `new` in place of `old`, and carries all state over."""
+        if not self._state.was_traced:
+            with tf_names.creation_scope():
+                before = carrying.Side(self)
+                self._unbuild()
+                self._build_and_load([new if one is old else one for one in self._records.weights])
+                carrying.carry_over(carrying.Side(self), before)
 
     def _find(self, variable: AnyVariable) -> Trained:
-        trained = self._state.trained.get(self._var_key(variable))
+        trained = self._state.trained.get(target_id(variable))
         if trained is None:
             raise ValueError(
                 f"Unknown variable: {variable.name}. This optimizer keeps state only for the "
@@ -306,20 +234,11 @@ class FusedOptimizer(KeepsState, Continues):
 
     def _reset(self, variable: AnyVariable, rows: Ids) -> None:
         if self.built:  # Before that, no row has been trained.
-            _resetting.reset(self._find(variable), rows)
-
-    def _check(
-        self, trained: list[Trained], gradients: list[Gradient], variables: list[AnyVariable]
-    ) -> list[tf.Operation]:
-        """Raises for what cannot be done, before anything is. Returns ops that check the rest."""
-        needed = [*self._slot_names(), *["average"] * bool(self.use_ema)]
-        needed += ["gradient_accumulator"] * bool(self.gradient_accumulation_steps)
-        _refusals.check_slots(trained, needed)
-        _refusals.check_gradients(trained, gradients, variables)
-        _refusals.check_lookups_said_their_mode(trained)
-        if self._row_slot():
-            _refusals.check_ids_are_rows(self, gradients, variables)
-        return [op for one in trained for op in _refusals.check_owner(self, one)]
+            ids, one = rows.values, self._find(variable)
+            ids = id_padding.pad_ids(ids).ids if id_padding.is_needed(ids) else ids
+            one.reset(rows := Ids(ids, skips_bad_ids=True))
+            for feature in self._state.features:
+                feature.reset(one, rows)
 
     def finalize_variable_values(self, var_list: Sequence[AnyVariable] | None = None) -> None:
         """Ends training, as `fit` does. Training may go on afterwards.
@@ -329,20 +248,11 @@ class FusedOptimizer(KeepsState, Continues):
         Args:
             var_list: The variables to set to their averages. By default, all.
         """
-        if var_list is not None and self._is_waiting:
-            self.build(var_list)
-        self._check_loaded("finalize")
-        keys = self._state.trained if var_list is None else set(map(key_of, var_list))
-        for key, trained in self._state.trained.items():
-            _resetting.reset_renewed(trained, self)
-            if trained.table is not None:
-                trained.table.flush()
-            if self.use_ema and trained.average is not None and key in keys:
-                trained.average.overwrite_variable()
-
-    def _complete_stock_state(self) -> None:
-        for accumulator in self._state.accumulators:
-            accumulator.relist()
+        self._check_loaded("finalize", var_list)
+        chosen = self._state.trained if var_list is None else set(map(target_id, var_list))
+        for uid, one in self._state.trained.items():
+            for feature in self._state.features:
+                feature.finish(one, ends_training=uid in chosen)
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`, all or none. The values may come from the stock optimizer."""
@@ -353,12 +263,8 @@ class FusedOptimizer(KeepsState, Continues):
                 )
         super().set_weights(weights)
         if len(weights) < len(self.variables):
-            self._complete_stock_state()
+            self._restored()
 
     def update_step(self, gradient: object, variable: object, learning_rate: object) -> None:
         """Raises: the fused step does not go through this method."""
         raise NotImplementedError("Call apply or apply_gradients.")
-
-
-def _is_scale(variable: AnyVariable) -> bool:
-    return getattr(variable, "overwrite_with_gradient", False)

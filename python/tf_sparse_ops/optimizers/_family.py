@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -161,8 +161,8 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
     def _slot_names(self) -> Sequence[str]:
         return ["accumulator"]
 
-    def _row_slot(self) -> tuple[str, None]:
-        return "accumulator", None
+    def _row_slots(self) -> Mapping[str, None]:
+        return {"accumulator": None}
 
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
         return Rule("RowwiseAdagrad", {"lr": lr, "epsilon": float64(self.epsilon)})

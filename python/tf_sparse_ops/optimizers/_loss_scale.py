@@ -15,7 +15,7 @@ from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.optimizers._base import register
-from tf_sparse_ops.optimizers._checkpoints import KeepsState
+from tf_sparse_ops.optimizers._saving.keeping import KeepsState
 from tf_sparse_ops.optimizers._slice_optimizer import SliceOptimizer
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 

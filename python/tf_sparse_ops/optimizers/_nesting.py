@@ -5,6 +5,12 @@ from __future__ import annotations
 from tf_sparse_ops._private import keras_names, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._variables.core import weight_of
+from tf_sparse_ops.optimizers._slices.plan import Plan
+
+
+def plan_of(optimizer: Optimizer) -> Plan | None:
+    """What `optimizer` trains, if it is a `SliceOptimizer` for Keras 3 or for tf_keras."""
+    return vars(optimizer).get("_plan")
 
 
 def nested(optimizer: Optimizer, part: AnyVariable | None = None) -> list[Optimizer]:
@@ -15,7 +21,7 @@ def nested(optimizer: Optimizer, part: AnyVariable | None = None) -> list[Optimi
     found, waiting, is_cut = [], [optimizer], False
     while waiting:
         found.append(one := waiting.pop(0))
-        is_cut |= "_plan" in vars(one)  # Only what is inside a SliceOptimizer sees slices.
+        is_cut |= plan_of(one) is not None  # Only what is inside a SliceOptimizer sees slices.
         if not versions.is_multi_optimizer(one):
             waiting += filter(None, [getattr(one, "inner_optimizer", None)])
         elif part is None:

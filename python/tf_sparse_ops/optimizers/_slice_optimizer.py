@@ -10,18 +10,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._private import keras_names, tf_names, trackables, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables.core import moving_of, weight_of
-from tf_sparse_ops.optimizers import _refusals
+from tf_sparse_ops._variables.pairing import Weight
 from tf_sparse_ops.optimizers._base import FusedOptimizer, inherit_exclusions, register
-from tf_sparse_ops.optimizers._checkpoints import KeepsState
-from tf_sparse_ops.optimizers._float32 import Copies
-from tf_sparse_ops.optimizers._identity import Weight
 from tf_sparse_ops.optimizers._nesting import innermost, nested
-from tf_sparse_ops.optimizers._plan import Cut, Plan
-from tf_sparse_ops.optimizers._preparation import target_of
+from tf_sparse_ops.optimizers._saving.continuing import keeper_of
+from tf_sparse_ops.optimizers._saving.keeping import KeepsState
+from tf_sparse_ops.optimizers._slices.float32 import Copies
+from tf_sparse_ops.optimizers._slices.plan import Cut, Plan
+from tf_sparse_ops.optimizers._step import refusals
+from tf_sparse_ops.optimizers._step.trained import target_of
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 
@@ -111,10 +113,15 @@ class SliceOptimizer(Wrapper, KeepsState):
                 keras_names.OptimizerState(one).unbuild(count)
         self._plan = dataclasses.replace(self._plan, weights=[], trained=[], copies=Copies())
 
-    def _complete_stock_state(self) -> None:
+    def _restored(self) -> None:
         for one in innermost(self):
             if isinstance(one, KeepsState):
-                one._complete_stock_state()
+                one._restored()
+
+    def _reset(self, variable: AnyVariable, rows: Ids) -> None:
+        inner = keeper_of(self.inner_optimizer, variable)
+        self._plan.copies.reset(variable, rows)
+        inner._reset(self._plan.copies.of(variable), rows)
 
     @tf.autograph.experimental.do_not_convert
     def apply(
@@ -133,7 +140,7 @@ class SliceOptimizer(Wrapper, KeepsState):
         weights = self._plan.weights if weights is None else list(weights)
         if len(grads) != len(weights):
             raise ValueError(f"Got {len(grads)} gradients for {len(weights)} variables.")
-        _refusals.check_overrides(self)
+        refusals.check_overrides(self)
         self.build(weights)
         return self._plan.cut(grads, weights)
 
@@ -168,9 +175,7 @@ class SliceOptimizer(Wrapper, KeepsState):
 
     def finalize_variable_values(self, var_list: Any = None) -> None:
         """Ends training, as `fit` does."""
-        if var_list is not None and self._is_waiting:
-            self.build(var_list)
-        self._check_loaded("finalize")
+        self._check_loaded("finalize", var_list)
         if self.built:
             with self._plan.copies.updating():
                 self.inner_optimizer.finalize_variable_values(self._plan.shown)
@@ -191,7 +196,7 @@ class SliceOptimizer(Wrapper, KeepsState):
         """The inner optimizer, the weights, and each slice's region and place among them."""
         positions = {self._var_key(weight): i for i, weight in enumerate(self._plan.weights)}
 
-        known = [Weight.of(weight, with_values=False) for weight in self._plan.weights]
+        known = [Weight(label(weight), weight.shape) for weight in self._plan.weights]
         known = known or self._plan.saved_weights
 
         def describe(part: Any) -> dict[str, Any]:
@@ -225,5 +230,5 @@ class SliceOptimizer(Wrapper, KeepsState):
         optimizer = cls(
             inner, config["slices"], config["name"], others=config.get("others", "train")
         )
-        optimizer._plan.saved_weights = list(map(Weight.from_json, config.get("weights", [])))
+        optimizer._plan.saved_weights = [Weight(*fields) for fields in config.get("weights", [])]
         return optimizer

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from tf_sparse_ops._private import versions
-from tf_sparse_ops.optimizers._continuing import Continues
+from tf_sparse_ops.optimizers._saving.continuing import Continues
 
 
 @functools.cache

@@ -1,0 +1,192 @@
+"""Gradient accumulation that visits only the rows which were touched."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tensorflow as tf
+
+from tf_sparse_ops import _backends
+from tf_sparse_ops._backends import backend_for, id_ops
+from tf_sparse_ops._backends.dtypes import widen
+from tf_sparse_ops._backends.updates import Rule
+from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._geometry.sizes import count_up
+from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
+from tf_sparse_ops._private import trackables
+from tf_sparse_ops._private.aliases import Optimizer, Transform
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._variables import access, pending, replicas
+from tf_sparse_ops.optimizers._features.clipping import clippers
+from tf_sparse_ops.optimizers._step import inputs
+from tf_sparse_ops.optimizers._step.step import Feature, Step
+from tf_sparse_ops.optimizers._step.trained import Trained
+
+_SLOT = "gradient_accumulator"
+ROW_LIST = f"_{_SLOT}_ids"
+_FORGOTTEN = 2.0  # The mark of a row that is in the list, but has no gradient any more.
+
+
+class Accumulation(Feature):
+    """`gradient_accumulation_steps`. Keras has made the slots that hold the sums."""
+
+    optional = (ROW_LIST, f"_{_SLOT}_listed", f"_{_SLOT}_count")
+
+    def __init__(self, optimizer: Optimizer, trained: Sequence[Trained]) -> None:
+        super().__init__(optimizer, trained)
+        self._sums = {one: _Sum(one, optimizer) for one in trained if _SLOT in one.slots}
+
+    def prepare(self, step: Step) -> None:
+        for one in step.inputs if self.optimizer.gradient_accumulation_steps else ():
+            one.trained.slot(_SLOT)
+            inputs.check_axis(one, "gradient accumulation")
+        for one in inputs.repeated(step.inputs) if self._sums else ():
+            raise ValueError(
+                f"{label(one.variable)} is passed twice, but gradient accumulation keeps one sum "
+                "for it. Add the two gradients."
+            )
+
+    def take_over(self, step: Step) -> bool:
+        if not self.optimizer.gradient_accumulation_steps:
+            return False
+        for one in step.inputs:
+            self._sums[one.trained].add(one.gradient)
+        backend_for().run_if(step.is_update, lambda: self._update(step))
+        return True
+
+    def _update(self, step: Step) -> None:
+        count, unused = self.optimizer.gradient_accumulation_steps, dict(self._sums)
+        folds = [partial(unused.pop(one.trained).fold, one.gradient, count) for one in step.inputs]
+        norms = [partial(fold, Gradient.squared_norm, clear=False) for fold in folds]
+        clips = clippers(self.optimizer, norms)
+        with step.updating() as write:
+
+            def write_part(one: inputs.Input, clip: Transform, part: Gradient) -> float:
+                write([dataclasses.replace(one, gradient=part.map(clip))])
+                return 0.0
+
+            for one, fold, clip in zip(step.inputs, folds, clips, strict=True):
+                fold(partial(write_part, one, clip), clear=True)
+        for total in unused.values():
+            total.clear()
+
+    def reset(self, one: Trained, rows: Ids) -> None:
+        if one in self._sums and one.axis == 0:
+            self._sums[one].forget(rows)
+
+    def restored(self, before: Feature | None = None) -> None:
+        for total in self._sums.values():
+            total.relist()
+
+
+class _Sum:
+    """Sums the gradients of one variable, and lists the touched rows. All of its state is saved.
+
+    A row is marked as listed only while it is in the list. Writes come in an order that keeps this
+    true after each of them, so that an interrupt cannot leave a row that is never updated again.
+    """
+
+    def __init__(self, one: Trained, optimizer: Optimizer) -> None:
+        total, add_variable = one.slot(_SLOT), optimizer.add_variable
+        self._total, self._axis = total, one.axis
+        self._size = max(total.shape[one.axis], 1) if total.ndim else 1
+        with replicas.beside(total):
+            # The list is float64, which holds any id exactly, so that the slice ops can work on it.
+            self._ids = add_variable([self._size], dtype="float64", name=f"{total.name}_ids")
+            self._listed = add_variable([self._size], dtype="float32", name=f"{total.name}_listed")
+            self._count = add_variable([], dtype="int64", name=f"{total.name}_count")
+        self._work = pending.Work(after_restore=self._after_restore)
+        self._work.attach(total)
+        self._after_restore()
+
+    def _after_restore(self) -> None:
+        if trackables.restored_without(self._total, self._count):
+            self.relist()
+
+    def relist(self) -> None:
+        """Lists the rows whose sum is not zero, for a sum that came from a stock optimizer."""
+        total = replicas.read(self._total)
+        others = [axis for axis in range(total.shape.rank) if axis != self._axis]
+        touched = tf.reshape(tf.reduce_any(tf.not_equal(total, 0), others), [-1])
+        ids = tf.cast(tf.where(touched)[:, 0], tf.float64)
+        self._ids.assign(tf.pad(ids, [[0, self._size - tf.size(ids)]]))
+        self._count.assign(tf.size(ids, tf.int64))
+        self._listed.assign(
+            tf.pad(tf.cast(touched, tf.float32), [[0, self._size - tf.size(touched)]])
+        )
+
+    def add(self, gradient: Gradient) -> None:
+        """Adds one step's gradient."""
+        total, ids, listed = map(access.for_writing, (self._total, self._ids, self._listed))
+        count = replicas.local(self._count)
+        if gradient.ids is None:
+            _backends.write(listed, tf.zeros([self._size]))
+            _backends.write(ids, tf.range(self._size, dtype=tf.float64))
+            count.assign(self._size)
+            _backends.write(listed, tf.ones([self._size]))
+            _backends.write(total, widen(gradient.values), "add")
+            return
+        given = gradient.ids.values
+        marks = listed.at(dataclasses.replace(gradient.ids, axis=0))
+        old = _backends.read(marks)
+        new = id_ops.is_first(given) & tf.equal(old, 0) & (marks.region.keys() >= 0)
+        places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
+        new &= places < self._size  # After an interrupt, a row may have been listed twice.
+        _backends.write(ids.at(_some(tf.where(new, places, -1))), given, repeats_agree=True)
+        count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))
+        marks = listed.at(_some(tf.where(new | tf.equal(old, _FORGOTTEN), given, -1)))
+        _backends.write(marks, tf.ones_like(places, tf.float32), repeats_agree=True)
+        _backends.update([gradient.map(widen).to_update(Rule("Add", {}), total, [])])
+
+    def forget(self, ids: Ids) -> None:
+        """Leaves some rows out of the next update, unless they get another gradient."""
+        for replica in replicas.each(self._listed):
+            marks = access.for_writing(self._listed, replica=replica).at(ids)
+            _backends.write(marks, tf.sign(_backends.read(marks)) * _FORGOTTEN, repeats_agree=True)
+
+    def fold(
+        self, like: Gradient, steps: int, visit: Callable[[Gradient], tf.Tensor], *, clear: bool
+    ) -> tf.Tensor:
+        """Calls `visit` on parts of the mean gradient that share no row, and sums what it returns.
+
+        `like` is this step's gradient, which tells the form and the usual number of rows.
+        """
+        total, count = access.for_writing(self._total), replicas.read(self._count)
+        backend = backend_for(total)
+
+        def part(start: tf.Tensor | int, size: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
+            places = start + count_up(size)
+            ids = backend.read(access.for_writing(self._ids).at(_some(places)))
+            ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
+            listed = access.for_writing(self._listed).at(_some(ids))
+            marks = backend.read(listed)
+            ids = tf.where(tf.equal(marks, _FORGOTTEN), -tf.ones_like(ids), ids)
+            rows = total.at(_some(ids, self._axis))
+            values = backend.read(rows)
+            result += visit(Rows(values / steps, _some(ids, self._axis)))
+            if clear:
+                backend.write_together([rows], [tf.zeros_like(values)])
+                backend.write_together([listed], [tf.zeros_like(marks)])
+            return result
+
+        if like.ids is None:
+            result = tf.zeros((), tf.float64) + visit(Dense(backend.read(total) / steps))
+            if clear:
+                self.clear()
+            return result
+        result = backend.in_parts(count, tf.size(like.ids.values, tf.int64) * steps, part)
+        if clear:
+            replicas.local(self._count).assign(0)
+        return result
+
+    def clear(self) -> None:
+        """Forgets everything that was added."""
+        for variable in map(replicas.local, (self._total, self._listed, self._count)):
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+
+
+def _some(ids: tf.Tensor, axis: int = 0) -> Ids:
+    """Ids among which -1 stands for nothing."""
+    return Ids(ids, axis, skips_bad_ids=True)

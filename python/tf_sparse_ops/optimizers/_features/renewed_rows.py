@@ -1,0 +1,62 @@
+"""Gives fresh state to each row of a `DynamicEmbedding` that has got a new key."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from tf_sparse_ops._private.aliases import AnyVariable, Value
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tables.keys import Keys
+from tf_sparse_ops._tables.table import keys_of
+from tf_sparse_ops._variables.core import weight_of
+from tf_sparse_ops._variables.pending import Work
+from tf_sparse_ops.optimizers._step.step import Feature, Step
+from tf_sparse_ops.optimizers._step.trained import Trained
+
+
+class RenewedRows(Feature):
+    """A lookup lists those rows, and the next step resets them before it does anything else."""
+
+    def start(self) -> None:
+        self._keys = {one: keys for one in self.trained if (keys := _keys_for(one.variable))}
+        self._works: list[Work] = []
+        for one, keys in self._keys.items():
+            keys.ownership.pass_to(self.optimizer)
+            one.owners.append(self)
+            self._works.append(Work(functools.partial(self._reset, [keys]), owner=self))
+            for slot in one.slots.values():
+                if slot.initial is None:  # It holds the old key's weights, which nobody may see.
+                    self._works[-1].attach(slot.variable)
+
+    def _reset(self, tables: Iterable[Keys], _: object = None, *, release: Value = False) -> None:
+        for keys in tables:
+            keys.reset_renewed(self.optimizer, release=release)
+
+    def prepare(self, step: Step) -> None:
+        for one in step.inputs:
+            if keys := _keys_for(one.variable):
+                if keys.was_not_told_of_training:
+                    raise ValueError(
+                        f"The lookup in {label(keys.table)} was not told that this is training, so "
+                        "no key can get a row. Pass training=True, and give a subclassed model's "
+                        "call a `training` argument. With training=False, only the known keys are "
+                        "trained."
+                    )
+                step.checks += keys.ownership.check(self.optimizer)
+        step.first_writes.append(lambda: self._reset(self._keys.values(), release=step.is_update))
+
+    def finish(self, one: Trained, *, ends_training: bool) -> None:
+        if one in self._keys:
+            self._keys[one].reset_renewed(self.optimizer)
+
+
+def _keys_for(variable: AnyVariable) -> Keys | None:
+    """The keys of the table that `variable` is. Raises if it is a slice of such a table."""
+    keys = keys_of(weight_of(variable))
+    if keys is not None and variable is not keys.table:
+        raise ValueError(
+            f"{variable.name} is a slice of {label(keys.table)}, whose rows pass from key to key. "
+            "Train the whole table."
+        )
+    return keys

@@ -1,0 +1,1 @@
+"""What a `SliceOptimizer` trains, for Keras 3 and for tf_keras alike."""
