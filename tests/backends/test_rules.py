@@ -1,6 +1,5 @@
 """Each rule, in C++ and in Python, against its stock twin or a float64 formula."""
 
-
 import hypothesis
 import numpy as np
 import pytest

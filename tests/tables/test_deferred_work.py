@@ -171,21 +171,30 @@ def test_a_model_that_is_compiled_anew_in_exact_mode_defers_its_rows():
         for _ in range(3):
             model.train_on_batch(np.zeros((1, 1)), np.zeros((1, 1, 1)))
         model.predict(np.array([[0]]), verbose=0)
+        model.test_on_batch(np.zeros((1, 1)), np.zeros((1, 1, 1)))
     assert layer.embeddings._value.numpy()[-1] == 1
     assert_close(model.predict(np.array([[2**20 - 1]]), verbose=0), [[[0.95**3]]], 1e-6)
 
 
-@pytest.mark.parametrize("mode", ["lazy", "exact"])
-def test_a_function_that_was_traced_earlier_can_be_exported(tmp_path, mode):
-    module = tf.Module()
-    module.layer = embedding(np.ones((200, 1), np.float32))
-    optimizer = tso.optimizers.AdamW(0.1, 0.5, sparse_mode=mode)
-    module.serve = tf.function(module.layer, input_signature=[tf.TensorSpec([1], tf.int32)])
-    module.serve([0])
-    train(stepper(module.layer, optimizer), [([0], [[0.0]])] * 3)
+@pytest.mark.filterwarnings("error::tf_sparse_ops.CostWarning")
+def test_a_model_may_predict_before_a_custom_loop_in_exact_mode():
+    layer, last = embedding(np.ones((2**20, 1), np.float32)), np.array([[2**20 - 1]])
+    model = keras.Sequential([keras.Input([1], dtype="int32"), layer])
+    assert model.predict(last, verbose=0) == 1
+    optimizer = tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")
+    train(tf.function(stepper(layer, optimizer)), [([0], [[0.0]])] * 3)
+    assert_close(model.predict(last, verbose=0), [[[0.95**3]]], 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag", "DynamicEmbedding"])
+def test_a_function_that_was_traced_earlier_can_be_exported(tmp_path, kind):
+    module, ids = tf.Module(), tf.constant([[7]])
+    module.layer = getattr(tso.layers, kind)(20, 1, embeddings_initializer="ones")
+    expected = module.layer(ids, **{"training": True} if kind == "DynamicEmbedding" else {})
+    module.serve = tf.function(lambda x: module.layer(x)).get_concrete_function(ids)
     tf.saved_model.save(module, tmp_path)
-    served = tf.saved_model.load(tmp_path).serve([150])
-    assert_close(served, [[0.95**3 if mode == "exact" else 1]], 1e-6)
+    served = tf.saved_model.load(tmp_path)
+    assert_close(served.serve(ids), np.ones(expected.shape))
 
 
 def test_a_traced_step_keeps_its_optimizer():

@@ -8,6 +8,7 @@ import gc
 import operator
 import re
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -131,6 +132,18 @@ def load_under_way() -> Load | None:
         if isinstance(call["saveable"], keras.Model):
             return Load(weakref.ref(call["weights_store"]), weakref.ref(call["saveable"]))
     return None
+
+
+def running_models() -> list[keras.Model]:
+    """The models that have a method under way in this thread."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [owner for owner in owners if issubclass(type(owner), keras.Model)]
+
+
+def forget_inference_functions(model: keras.Model) -> None:
+    """Makes `evaluate` and `predict` trace again. Keras frees a function only if it is replaced."""
+    model.make_test_function(force=True)
+    model.make_predict_function(force=True)
 
 
 def weights_to_build_for(given: Sequence[AnyVariable]) -> list[AnyVariable]:

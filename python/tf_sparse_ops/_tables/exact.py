@@ -60,38 +60,35 @@ class ExactRows:
     """
 
     def __init__(self, weight: keras.Variable) -> None:
-        self.weight = weight
+        self.weight, self._has_stubs = weight, False
         self._settings: Settings | None = None  # Those of the attached optimizer, if there is one.
         self._slots: list[weakref.ref[keras.Variable]] = []
-        # The functions that read the table and have no ops to catch rows up.
+        # The functions that read the table and have no ops to catch rows up, and their models.
         self._plain_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        self._models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self._work = Work(self.catch_up, owner=self)
         self._work.attach(weight)
 
     def _make_stubs(self) -> None:
-        if self._work.captured:
+        if self._has_stubs:
             return
 
-        def stub(
-            name: str, value: Value, shape: Shape, dtype: tf.DType = tf.float64
-        ) -> tf.Variable:
-            made = tf.Variable(value, trainable=False, dtype=dtype, shape=shape)
-            return stubs.setdefault(name, made)
+        def stub(value: Value, shape: Shape, dtype: tf.DType = tf.float64) -> tf.Variable:
+            return tf.Variable(value, trainable=False, dtype=dtype, shape=shape)
 
-        stubs: dict[str, tf.Variable] = {}
         width, dtype = self.weight.shape[1], arithmetic_type(self.weight.dtype)
         with replicas.beside(self.weight):
-            self._m, self._v = (stub(x, np.zeros([1, width]), (None, width), dtype) for x in "mv")
-            self._row_step = stub("row_step", [0.0], (None,))
-            self._all_current_at = stub("all_current_at", 0.0, ())
-            self._clock = stub("clock", [[0.0, 1.0, 0.0, 1.0]], (None, None))
-            self._rounding_seed = stub("rounding_seed", _TO_NEAREST, (), tf.int64)
+            self._m, self._v = (stub(np.zeros([1, width]), (None, width), dtype) for _ in "mv")
+            self._row_step = stub([0.0], (None,))
+            self._all_current_at = stub(0.0, ())
+            self._clock = stub([[0.0, 1.0, 0.0, 1.0]], (None, None))
+            self._rounding_seed = stub(_TO_NEAREST, (), tf.int64)
         self._ownership = Ownership(
             self.weight,
             f"Another exact optimizer has been built for {self.weight.path} since this one. A "
             "table can have only one; make a new optimizer.",
         )
-        self._work.captured.update(stubs)
+        self._has_stubs = True
 
     def is_needed(self) -> bool:
         """Whether a read that is made or traced now must be able to catch rows up."""
@@ -106,6 +103,7 @@ class ExactRows:
             return True
         if not keras_names.in_symbolic_scope():
             self._plain_readers.update(tf_names.enclosing_graphs())
+            self._models.update(keras_names.running_models())
         return False
 
     def attach(
@@ -139,7 +137,9 @@ class ExactRows:
         last = tf.concat([[step], [settings[2], 0.0, *fitted.ratios]], 0)
         replicas.assign(self._clock, tf.concat([history, [last]], 0))
         if self._plain_readers:
-            gc.collect()  # Such as those of an earlier `compile`.
+            while self._models:
+                keras_names.forget_inference_functions(self._models.pop())
+            gc.collect()
 
     def _detach(self) -> tf.Tensor:
         """Brings all rows up to date, and shrinks the variables to stubs. Returns the step."""

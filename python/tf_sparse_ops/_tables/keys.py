@@ -39,6 +39,7 @@ class Keys:
         layout: That of the map.
         policy: How keys are admitted.
         ownership: Which optimizer resets the rows.
+        replacements: Counts the starts and ends of `replace`, so it is odd while that is at work.
         was_not_told_of_training: Whether the last gradient came through a lookup that got no
             `training` argument.
     """
@@ -58,10 +59,9 @@ class Keys:
             f"Another optimizer has been built for {label(table)} since this one. A "
             "DynamicEmbedding can have only one; make a new optimizer.",
         )
-        with replicas.on_host_of(words):  # It is odd while `replace` is at work.
-            self._replacements = tf.Variable(0, dtype=tf.int64, trainable=False)
-        captured = {"replacements": self._replacements}
-        self._work = pending.Work(before_replace=self._before_replace, captured=captured)
+        with replicas.on_host_of(words):
+            self.replacements = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._work = pending.Work(before_replace=self._before_replace)
         self._work.attach(words)
 
     def _before_replace(self, words: tf.Tensor, from_checkpoint: bool) -> None:
@@ -96,7 +96,7 @@ class Keys:
             rows = self.find(keys)
             return [rows, read(rows)]
 
-        count = access.place_of(self._replacements)
+        count = access.place_of(self.replacements)
         return backend_for(self._map.view).read_between_writes(count, attempt)
 
     def admit(self, keys: tf.Tensor, *, hold: bool) -> tf.Tensor:
@@ -167,10 +167,10 @@ class Keys:
         """
         roster, weight = self.layout.table, self.table
         old_keys, old_scores = self.entries(roster, rows)
-        self._replacements.assign_add(1)
+        self.replacements.assign_add(1)
         try:
             # A compiled lookup cannot try again, so where it can run, one op makes both writes.
-            if [copy.device for copy in tf_names.copies_of(weight)] == [self._replacements.device]:
+            if [copy.device for copy in tf_names.copies_of(weight)] == [self.replacements.device]:
                 table = access.for_writing(weight, Ids(tf.constant(rows, tf.int64)))
                 arguments = (self._map.view.handle, table.handle, rows, keys, scores, values)
                 library.load().key_map_replace(*arguments, **dataclasses.asdict(self.layout))
@@ -178,7 +178,7 @@ class Keys:
                 self.place(roster, rows, keys, scores)
                 self.write(rows, values)
         finally:
-            self._replacements.assign_add(1)
+            self.replacements.assign_add(1)
         used = rows[scores == 0].min(initial=self.read_words([key_maps.USED])[0])
         self.write_words([key_maps.USED], [used])
         changes = (keys != old_keys) | ((scores > 0) != (old_scores > 0))

@@ -40,8 +40,6 @@ class Work:
         before_replace: Is shown the value that an assignment or a checkpoint is about to give a
             whole Keras variable, and is told whether it comes from a checkpoint.
         after_restore: Runs when a checkpoint has given a Keras variable its value.
-        captured: Other variables that a function which uses the variable may hold, by name. A
-            SavedModel must include them, but a checkpoint leaves them out.
     """
 
     before_read: Finish | None = None
@@ -50,7 +48,6 @@ class Work:
     owner: object = None
     before_replace: Callable[[tf.Tensor, bool], object] = lambda *_: None
     after_restore: Callable[[], object] = lambda: None
-    captured: dict[str, tf.Variable] = dataclasses.field(default_factory=dict)
 
     def attach(self, variable: AnyVariable) -> None:
         """Makes `variable` and its slices wait for this work, for as long as that is alive."""
@@ -175,10 +172,7 @@ class DeferredVariable(keras.Variable):
         # A checkpoint walks all objects before it reads or restores any, so they agree.
         with tf_names.eager_mode():
             _finish(self, writes=True)
-        children = dict(super()._trackable_children(save_type, **kwargs))
-        for work in _work_on(self) if save_type == "savedmodel" else ():
-            children |= work.captured
-        return children
+        return super()._trackable_children(save_type, **kwargs)
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
         (value,) = restored_tensors.values()

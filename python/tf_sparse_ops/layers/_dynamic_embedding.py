@@ -128,6 +128,12 @@ class DynamicEmbedding(keras.layers.Layer):
         Table(self.embeddings, Keys(self.embeddings, self.key_map, self.sample, layout, policy))
         self.built = True
 
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = dict(super()._trackable_children(save_type, **kwargs))
+        if save_type == "savedmodel" and self.built:  # A function that was traced earlier has it.
+            children["replacements"] = self._keys.replacements
+        return children
+
     @property
     def _keys(self) -> Keys:
         if not self.built:
