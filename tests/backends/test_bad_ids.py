@@ -23,6 +23,7 @@ LAYERS = {
     [
         *((name, {}) for name in LAYERS),
         ("rows", {"sparse_mode": "exact"}),
+        ("rows", {"use_ema": True}),
         ("bags", {"gradient_accumulation_steps": 2, "use_ema": True, "clipnorm": 1.0}),
     ],
     ids=str,
@@ -34,8 +35,9 @@ def test_a_compiled_step_raises_and_changes_nothing(layer, options):
     model.train_on_batch(np.array([[1, 3]]), np.ones((1, 1)))
     variables = [*model.weights, *model.optimizer.variables]
     before = [variable.numpy() for variable in variables]
-    with pytest.raises(OUT_OF_RANGE, match=r"indices\[1\] = 4 is not in \[0, 4\)"):
-        model.train_on_batch(np.array([[1, 4]]), np.ones((1, 1)))
+    for _ in range(20):  # What XLA has run by the time of the error varies.
+        with pytest.raises(OUT_OF_RANGE, match=r"indices\[1\] = 4 is not in \[0, 4\)"):
+            model.train_on_batch(np.array([[1, 4]]), np.ones((1, 1)))
     for variable, value in zip(variables, before, strict=True):
         assert_same_bits(variable.numpy(), value)
 

@@ -11,6 +11,8 @@ import support
 import tensorflow as tf
 
 import tf_sparse_ops as tso
+from build_tools import target
+from tools import make_reference
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,7 +64,16 @@ def test_everything_public_has_an_example_that_holds(public, tmp_path, monkeypat
     assert "Args:" in public.__doc__ or issubclass(public, Warning)
 
 
-def test_the_reference_names_every_op():
+@pytest.mark.skipif(
+    support.KERAS_3_12 or not tf.__version__.startswith(target.SUPPORTED[-1]),
+    reason="The page shows the arguments of the newest Keras and TensorFlow.",
+)
+def test_the_reference_is_current():
+    is_current = make_reference.PAGE.read_text() == make_reference.page()
+    assert is_current, "Run python -m tools.make_reference."
+
+
+def test_the_page_of_ops_names_every_op():
     text = (ROOT / "docs/ops.md").read_text()
     assert [
         op for op in tso.raw_ops.__all__ if f"`{op.removeprefix('ResourceSliceApply')}`" not in text

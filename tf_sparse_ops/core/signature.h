@@ -35,7 +35,7 @@ enum class RowState {
 };
 
 struct Signature {
-  // `var`, the slots, then the gradient and the hyperparameters in the stock twin's order.
+  // `var`, the slots, then the gradient and the hyperparameters in the stock op's order.
   std::string_view inputs = "";
   // Boolean attributes, as `name=default`.
   std::string_view flags = "";

@@ -88,7 +88,7 @@ Status RunBags(const Call& call, bool dots, On& on) {
 
 // Fails for an id that is out of range. The inputs are a vector of ids, and two numbers: how many
 // of them are no padding, and the limit. The one result is a zero, which later writes depend on.
-// The text, if there is any, takes the place of the error's message.
+// The text, if there is any, takes the place of the error's message. Further inputs are ignored.
 inline Status RunCheck(const Call& call) {
   if (call.inputs.size() < 2 || call.results.size() != 1) {
     return InvalidArgument(call.action, " needs two inputs and one result.");
@@ -105,6 +105,15 @@ inline Status RunCheck(const Call& call) {
   const int64_t count = Min(Max<int64_t>(numbers[0], 0), ids.Count());
   const Status status = cpu::CheckIds(ListOfIds(count, numbers[1]), ids.buffer);
   return status.ok() || call.text.empty() ? status : InvalidArgument(call.text);
+}
+
+// Runs the updates unless the last input, a vector of one number, says that a check has failed.
+inline Status RunUpdatesUnless(const Call& call, const cpu::Threads& threads) {
+  cpu::Words failed;
+  if (call.inputs.empty()) return InvalidArgument(call.action, " needs an input.");
+  TSO_RETURN_IF_ERROR(cpu::Words::Of("The last input", call.inputs.back(), &failed));
+  if (failed.count != 1) return InvalidArgument("The last input must hold one number.");
+  return failed[0] ? call.CheckInPlace() : RunUpdates(call, threads);
 }
 
 // The text lists the fields of a KeyMapSpec, and the one variable is the map. The first input is a
@@ -158,6 +167,7 @@ Status Run(const Call& call, On& on) {
   if (call.action == "sum_bags") return RunBags(call, /*dots=*/false, on);
   if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
   if constexpr (std::is_same_v<On, const cpu::Threads>) {
+    if (call.action == "update_unless") return RunUpdatesUnless(call, on);
     if (call.action == "check_ids") return RunCheck(call);
     if (FindWord("find_keys admit_keys take_renewed", call.action) >= 0) return RunKeyMap(call, on);
   }

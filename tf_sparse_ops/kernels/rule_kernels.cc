@@ -86,7 +86,7 @@ class Apply : public RuleKernel {
   }
 };
 
-// ResourceSliceAdamCatchUp, and the twin that outputs the rows and writes nothing.
+// ResourceSliceAdamCatchUp, and the op that outputs the rows and writes nothing.
 class CatchUp : public RuleKernel {
  public:
   explicit CatchUp(OpKernelConstruction* context)

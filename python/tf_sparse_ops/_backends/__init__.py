@@ -11,7 +11,6 @@ The functions here are shorthands for the methods that are used most.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -23,7 +22,7 @@ from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._private.aliases import Op
 
-__all__ = ["WriteMode", "after_checks", "backend_for", "read", "update", "write"]
+__all__ = ["WriteMode", "backend_for", "read", "update", "write"]
 
 
 def read(view: View) -> tf.Tensor:
@@ -36,13 +35,6 @@ def write(
 ) -> Op:
     """See `Backend.write`."""
     return backend_for(view).write(view, value, mode, repeats_agree=repeats_agree)
-
-
-def after_checks(
-    checks: Sequence[Op], counters: Sequence[View]
-) -> contextlib.AbstractContextManager[object]:
-    """See `Backend.after_checks`."""
-    return backend_for(*counters).after_checks(checks, counters)
 
 
 def update(updates: Sequence[Update]) -> Op:

@@ -2,12 +2,18 @@
 
 XLA drops assertions, ignores control dependencies and writes in place. So a check is a call of ours
 that gives a False, and the writes that must not follow a failed check take that as an operand.
+
+That is not enough for an optimizer's step. XLA uses a variable's memory as scratch space between
+the last use of its old value and the write of its new one, and an error in that time would leave
+garbage there. So `raised_last` lets the step run to its end without effect, and raises only then.
 """
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -15,6 +21,35 @@ from tf_sparse_ops._backends import stablehlo, xla_setting
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import Op
 from tf_sparse_ops._private.xla_names import in_xla
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    """That the first `count` of `ids` are below `size`, which are the two numbers in `limits`."""
+
+    ids: tf.Tensor
+    limits: tf.Tensor
+    message: str
+
+    def call(self, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+        """A vector that holds a zero, or an error. The call runs once `after` is computed."""
+        (zero,) = stablehlo.call(
+            "check_ids",
+            self.message,
+            [],
+            [self.ids, self.limits, *after],
+            platform="CPU",
+            writes=False,
+            outputs=[(tf.int64, [1])],
+            always_runs=True,
+        )
+        return zero
+
+    def fails(self) -> tf.Tensor:
+        """Whether the call would raise."""
+        ids, (count, size) = tf.cast(self.ids, tf.int64), tf.unstack(self.limits, 2)
+        counts = tf.range(tf.size(ids, tf.int64)) < count
+        return tf.reduce_any(counts & ((ids < 0) | (ids >= size)))
 
 
 def are_compiled(device: str = "") -> bool:
@@ -32,18 +67,11 @@ def require(condition: tf.Tensor, message: str) -> Op:
 
 def ids_are_below(ids: tf.Tensor, count_and_size: tf.Tensor, message: str = "") -> tf.Tensor:
     """Under XLA, a False, after an error if one of the first `count` ids is not below `size`."""
-    (zero,) = stablehlo.call(
-        "check_ids",
-        message,
-        [],
-        [ids, count_and_size],
-        platform="CPU",
-        writes=False,
-        outputs=[(tf.int64, [1])],
-        always_runs=True,
-    )
-    wait_for(failed := tf.not_equal(zero[0], 0))
-    return failed
+    check, no_ids = _Check(ids, count_and_size, message), tf.zeros([2], tf.int64)
+    zero = check.call()
+    tf_names.kept_by_graph("check calls")[zero.op] = check, no_ids
+    wait_for(false := tf.not_equal(zero[0], 0))
+    return false
 
 
 def wait_for(false: tf.Tensor) -> None:
@@ -55,3 +83,43 @@ def wait_for(false: tf.Tensor) -> None:
 def so_far() -> Sequence[tf.Tensor]:
     """A False that follows all checks in the graph that is being traced. Empty if there is none."""
     return list(tf_names.kept_by_graph("checks").values())
+
+
+def failure() -> tf.Tensor | None:
+    """Inside `raised_last`, whether a check has failed. Our writes must then change nothing."""
+    kept = (tf_names.kept_by_graph("failure", graph) for graph in tf_names.enclosing_graphs())
+    return next((failed for one in kept for failed in one.values()), None)
+
+
+@contextlib.contextmanager
+def raised_last(counters: Iterable[tf.Variable], others: Iterable[tf.Variable]) -> Iterator[None]:
+    """Moves the errors of the checks so far to the end of this scope.
+
+    Args:
+        counters: The small variables that stock ops write in the scope. After a failed check they
+            get their old values back.
+        others: The variables that our own ops write. Those ops look at `failure`.
+    """
+    calls, kept = tf_names.kept_by_graph("check calls"), tf_names.kept_by_graph("failure")
+    checks = [check for check, _ in calls.values()]
+    for op, (_, no_ids) in calls.items():
+        tf_names.replace_input(op, 1, no_ids)
+    calls.clear()
+    failed = kept["failed"] = tf.reduce_any([*so_far(), *(check.fails() for check in checks)])
+    before = [(counter, _value(counter)) for counter in counters]
+    try:
+        yield
+    finally:
+        kept.clear()
+        for counter, old in before:
+            new = tf.where(failed, old, _value(counter))
+            tf.raw_ops.AssignVariableOp(resource=counter.handle, value=new)
+        written = [*(counter for counter, _ in before), *others]
+        after = [_value(variable) for variable in written if not variable.dtype.is_complex]
+        for check in checks:
+            after = [check.call(after)]
+            wait_for(tf.not_equal(after[0][0], 0))
+
+
+def _value(variable: tf.Variable) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)

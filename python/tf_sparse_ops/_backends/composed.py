@@ -35,7 +35,9 @@ def new_values(update: Update, backend: Backend) -> tuple[list[View], tuple[tf.T
         others.append(tf.ensure_shape(gradient, views[0].shape))  # It must not be broadcast.
     if decay is not None and kind.rate is not None:
         share = tf.cast(float64(decay) * arguments[kind.rate], weights.dtype)
-        weights -= tf.math.multiply_no_nan(weights, share)  # No decay must keep an infinity.
+        weights -= tf.math.multiply_no_nan(
+            weights, share
+        )  # A decay of 0 must not turn inf into NaN.
     weights, *slots = twins.TWINS[update.rule.name](weights, *others, **arguments)
     if update.rounding is not None:
         offsets = tf.reshape(id_ops.offsets_of(views[0].region), tf.shape(weights))

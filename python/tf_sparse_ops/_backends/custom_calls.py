@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -44,11 +44,12 @@ class CustomCalls(Portable):
 
     def _launch(self, updates: list[Update]) -> Op:
         call = calls.Call(updates, skips_bad_ids=True)  # `id_checks` has seen the ids.
+        failed = assertions.failure()
         values = stablehlo.call(
-            "update",
+            "update" if failed is None else "update_unless",
             "\n".join(call.lines),
             list(map(_whole, call.variables)),
-            # No line names the reads and checks. They are operands so that the call follows them.
+            # The call takes the earlier reads and checks only so that it runs after them.
             [*call.inputs, *ordering.take_reads(call.variables), *_checks()],
             platform=self.platform,
             writes=True,
@@ -63,8 +64,12 @@ class CustomCalls(Portable):
     def write(
         self, view: View, value: tf.Tensor, mode: WriteMode = "set", *, repeats_agree: bool = False
     ) -> Op:
-        for false in assertions.so_far():
-            value = tf.where(false, tf.zeros_like(value), value)
+        if (failed := assertions.failure()) is not None and mode == "set":
+            old = self.read(view)
+            value = tf.where(failed, old, tf.cast(value, old.dtype))
+        else:
+            for false in _conditions():
+                value = tf.where(false, tf.zeros_like(value), value)
         if mode == "set" or not view.region.may_repeat or view.dtype not in FLOAT_TYPES:
             return super().write(view, value, mode, repeats_agree=repeats_agree)
         # XLA would sum the repeats by a slow sort.
@@ -72,17 +77,16 @@ class CustomCalls(Portable):
         return self._launch([Update(rule, view, gradient=tf.ensure_shape(value, view.shape))])
 
     def after_checks(
-        self, checks: Sequence[Op], counters: Sequence[View]
+        self, checks: Sequence[Op], counters: Iterable[tf.Variable], others: Iterable[tf.Variable]
     ) -> contextlib.AbstractContextManager[object]:
         # Ids that were checked in a branch or an inner function carry that check with them.
         if ids := [one for one in checks if isinstance(one, tf.Tensor) and one.dtype.is_integer]:
             assertions.wait_for(ordering.false_after(ids))
-        for false in assertions.so_far():
-            for view in counters:
-                tf.raw_ops.AssignAddVariableOp(
-                    resource=view.handle, value=tf.cast(false, view.dtype)
-                )
-        return super().after_checks(checks, counters)
+        stack = contextlib.ExitStack()
+        stack.enter_context(super().after_checks(checks, counters, others))
+        if assertions.so_far() and self.platform == "CPU":
+            stack.enter_context(assertions.raised_last(counters, others))
+        return stack
 
     def preview(self, update: Update) -> tf.Tensor:
         call, rows = calls.Call([update], skips_bad_ids=True), update.variable.at(update.ids)
@@ -155,7 +159,9 @@ class CustomCalls(Portable):
             visit(Ids(rows, skips_bad_ids=True))
             return [left]
 
-        tf.while_loop(lambda left: left > 0, part, [take(0)[1]])
+        left, failed = take(0)[1], assertions.failure()
+        left = left if failed is None else tf.where(failed, tf.zeros_like(left), left)
+        tf.while_loop(lambda left: left > 0, part, [left])
 
     def _on_keys(
         self,
@@ -183,9 +189,15 @@ class CustomCalls(Portable):
         return results[writes:]
 
 
+def _conditions() -> Sequence[tf.Tensor]:
+    """What a write must follow: a False, or a scalar that is true if a check has failed."""
+    failed = assertions.failure()
+    return assertions.so_far() if failed is None else [failed]
+
+
 def _checks() -> list[tf.Tensor]:
-    """Operands that make a call follow the checks of ids. The handler takes no booleans."""
-    return [tf.cast(false, tf.int32) for false in assertions.so_far()]
+    """The same as operands of a call. The handler takes no booleans."""
+    return [tf.cast([condition], tf.int64) for condition in _conditions()]
 
 
 def _like(keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

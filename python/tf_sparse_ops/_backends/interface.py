@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 import tensorflow as tf
@@ -55,11 +55,12 @@ class Backend(abc.ABC):
         """Runs the updates, with the result that they would have one after another."""
 
     def after_checks(
-        self, checks: Sequence[Op], counters: Sequence[View]
+        self, checks: Sequence[Op], counters: Iterable[tf.Variable], others: Iterable[tf.Variable]
     ) -> contextlib.AbstractContextManager[object]:
         """A scope in which nothing is written unless all `checks` have passed.
 
-        That holds for our own writes, and for stock ops that depend on one of the `counters`.
+        `counters` are the small variables that stock ops write in the scope, and `others` those
+        that a back end writes.
         """
         return tf.control_dependencies([tf.group(checks)])
 

@@ -81,7 +81,7 @@ class Kernels(Backend):
 
     def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
         weights = bags.weights_or_empty(table.dtype)
-        with tf.device(source.handle.device):  # Such as a server, which must not send its table.
+        with tf.device(source.handle.device):  # A parameter server must not send its table.
             return library.load().tensor_sum_bags_v2(
                 table, ids.values, bags.splits, weights, _policy(ids)
             )
@@ -135,7 +135,7 @@ class Kernels(Backend):
             _, results = tf.while_loop(lambda failed, _: failed, attempt, (failed, first))
             return list(map(tf.stop_gradient, results))
 
-        failed, first = attempt()  # Outside the loop, it keeps its sparse gradient.
+        failed, first = attempt()  # Inside the loop, its gradient would be dense.
         return tf.cond(failed, again, lambda: first)
 
     def differentiable(

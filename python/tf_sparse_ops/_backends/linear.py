@@ -22,7 +22,7 @@ class Derivatives:
 def record(result: tf.Tensor, source: tf.Tensor, derivatives: Derivatives) -> None:
     """Tells tapes and forward accumulators that `result` is that map of `source`."""
     if tf.is_symbolic_tensor(result) and result.graph.building_function:
-        source = result.graph.capture(source)  # An accumulator knows it by its capture.
+        source = result.graph.capture(source)  # Forward mode looks for the captured tensor.
     tf_names.record_operation(
         "SliceLinearMap",
         [result],

@@ -83,7 +83,7 @@ def _pooling_of(op: tf.Operation) -> Pooling:
     shape = tf_names.handle_shape(table) if table.dtype == tf.resource else table.shape
     if not shape.is_fully_defined():
         raise ValueError(f"The gradient of {op.type} needs the shape of its table to be known.")
-    # Of a tensor, only the device counts.
+    # Where the source is a tensor, the view uses it only to pick a device.
     source = View(table, op.get_attr("T"), Region.whole(tuple(shape)))
     skips = op.get_attr("bad_indices_policy") == b"IGNORE"
     return Pooling(source, Ids(ids, skips_bad_ids=skips), splits)

@@ -49,7 +49,7 @@ class Pooling:
             return self.sum(self.source.read_parent(), weights, is_watched=is_watched)
         handle = self.source.handle
         if tf.is_symbolic_tensor(sums) and sums.graph.building_function:
-            handle = sums.graph.capture(handle)  # An accumulator knows it by its capture.
+            handle = sums.graph.capture(handle)  # Forward mode looks for the captured tensor.
 
         def again(table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
             return self.read(weights) if table is handle else self.sum(table, weights)

@@ -66,7 +66,8 @@ def as_gradient(piece: Piece) -> TapeGradient:
         if region.padding is not None:
             values = id_padding.trim_values(values, region.padding)
             ids = ids[: region.padding.count]
-        # The note needs ids of its own, and a backward function cannot return a forward tensor.
+        # The ids are copied, because the gradient's note is attached to that tensor, and because
+        # a backward function cannot return a tensor of the forward pass.
         gradient = tf.IndexedSlices(values, tf.identity(ids), _dense_shape(region))
     else:
         gradient = _densify(piece)
@@ -130,10 +131,8 @@ def _eager_gradients(piece: Piece) -> list[TapeGradient | None]:
     ids. But if one of them is a tensor, it hands them all to `tf.add_n`, and that to `_sum`.
     """
     if not tf.executing_eagerly() or tf_names.could_possibly_record():
-        return [
-            as_gradient(piece),
-            None,
-        ]  # Under an outer tape, the work must happen while it records.
+        # Under an outer tape, the work must happen while it records.
+        return [as_gradient(piece), None]
     mark = tf.constant(0.0)
     return [mark, _Unsummed(piece, mark)]
 

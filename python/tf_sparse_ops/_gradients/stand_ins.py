@@ -35,7 +35,7 @@ def standing_for(form: Rows | Bagged, shape: Sequence[int], dtype: tf.DType) -> 
     if tf.executing_eagerly() and not tf_names.could_possibly_record():
         return terms.Unevaluated(form, shape, dtype, lambda: _listing(form, shape[0], dtype))
     values, ids = _listing(form, shape[0], dtype)
-    ids = tf.identity(ids)  # The note needs ids of its own.
+    ids = tf.identity(ids)  # The note is attached to this tensor, so it must not be shared.
     ids._tso_form = (values, form, tuple(shape))
     return tf.IndexedSlices(values, ids, as_shape(shape))
 

@@ -115,7 +115,7 @@ def meaning_of(gradient: object) -> object:
 
 
 def is_dense(gradient: object) -> bool:
-    """Whether `gradient` is a tensor, or an eager stand-in for one."""
+    """Whether `gradient` is a tensor, or a dense gradient that is not computed yet."""
     return not isinstance(gradient, tf.IndexedSlices) or isinstance(meaning_of(gradient), Terms)
 
 
@@ -128,7 +128,7 @@ def terms_of(gradient: TapeGradient) -> Terms:
     if (terms := _noted(gradient)) is not None:
         return terms
     op = gradient.op if tf.is_symbolic_tensor(gradient) else None
-    if op is None or op.control_inputs:  # Such as an assertion, which must not be passed by.
+    if op is None or op.control_inputs:  # An assertion among them must not be skipped.
         return Terms([gradient])
     if op.type in ("AddN", "Identity") and "_gradient_op_type" not in op.node_def.attr:
         return note(gradient, [x for term in op.inputs for x in terms_of(term).all])

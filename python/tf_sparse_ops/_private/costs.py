@@ -45,7 +45,7 @@ _collected: contextvars.ContextVar[dict[str, list[Cost]] | None] = contextvars.C
 
 @contextlib.contextmanager
 def collecting() -> Iterator[dict[str, list[Cost]]]:
-    """A scope in which costs of any size are listed by their weight's key, and not warned of."""
+    """A scope in which costs of any size are listed by weight, in place of a warning."""
     found: dict[str, list[Cost]] = {}
     token = _collected.set(found)
     try:

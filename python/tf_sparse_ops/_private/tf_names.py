@@ -110,7 +110,7 @@ def worker_count(strategy: tf.distribute.experimental.ParameterServerStrategy) -
 
 
 def unique_id(variable: AnyVariable) -> str:
-    """The key under which Keras keeps state for `variable`; the same for each of its replicas."""
+    """The name under which Keras keeps state for `variable`. All its replicas have the same."""
     variable = stored(variable)
     if isinstance(variable, DistributedVariable):
         variable = variable.values[0]
@@ -199,6 +199,11 @@ def kept_by_graph(name: str, graph: tf.Graph | None = None) -> dict[Any, Any]:
     if not hasattr(graph, "_tso_kept"):
         graph._tso_kept = collections.defaultdict(dict)
     return graph._tso_kept[name]
+
+
+def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
+    """Changes an input of an op in a graph that is being traced."""
+    op._update_input(position, tensor)
 
 
 def keep_with_graph(value: object) -> None:

@@ -88,7 +88,7 @@ class ExactRows:
             f"Another exact optimizer has been built for {self.weight.path} since this one. A "
             "table can have only one; make a new optimizer.",
         )
-        self._has_stubs = True
+        self.counters, self._has_stubs = [self._clock, self._all_current_at], True
 
     def is_needed(self) -> bool:
         """Whether a read that is made or traced now must be able to catch rows up."""

@@ -1,4 +1,4 @@
-"""The few terms that stand in for all the steps of Adam that a row missed.
+"""The few terms that replace all the steps of Adam that a row missed.
 
 The k-th missed step moves a weight by `m * beta1^k / (s * r_k + eps)` times that step's size, where
 `s = sqrt(v)` and `r_k = beta2^(k/2)`. As functions of `s / eps`, all these fractions lie close to

@@ -22,8 +22,8 @@ class Table:
     Attributes:
         weight: The weight that holds the rows.
         keys: Which key has which row, if rows are given out as keys arrive.
-        exact: The steps that exact mode owes the rows. None on a parameter server, since workers
-            that step at their own pace have no dense run to equal.
+        exact: The steps that exact mode owes the rows. None on a parameter server: workers there
+            step at their own pace, so no run of dense Adam could be matched.
     """
 
     def __init__(self, weight: keras.Variable, keys: Keys | None = None) -> None:

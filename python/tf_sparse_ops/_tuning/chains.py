@@ -39,19 +39,19 @@ class _Weights:
         self._samples = {unique_id(keys.sample) for keys in maps.values()}
 
     def hashes(
-        self, key: str, snapshot: Snapshot, without: Sequence[Region] = ()
+        self, uid: str, snapshot: Snapshot, without: Sequence[Region] = ()
     ) -> tuple[tf.Tensor, int]:
-        """The hashes of the weight with the id `key`, and its share of the digest."""
-        hashes, share = snapshot.hashes(self.positions[key], without)
+        """The hashes of the weight with the id `uid`, and its share of the digest."""
+        hashes, share = snapshot.hashes(self.positions[uid], without)
         if snapshot.keys is not None:
             share += snapshot.digest_of_keys(self.positions[unique_id(snapshot.keys.words)])
-        # A copy starts with a sample of its own, which lookups do not read.
-        return hashes, 0 if key in self._samples else share
+        # A serving copy has drawn another sample, which it never uses. So the digest omits it.
+        return hashes, 0 if uid in self._samples else share
 
-    def digest(self, keys: Iterable[str] | None = None) -> int:
+    def digest(self, uids: Iterable[str] | None = None) -> int:
         """That of the model, or the share of the weights with some ids."""
-        keys = self.by_id if keys is None else keys
-        return _wrap(sum(self.hashes(key, Snapshot(self.by_id[key]))[1] for key in keys))
+        uids = self.by_id if uids is None else uids
+        return _wrap(sum(self.hashes(uid, Snapshot(self.by_id[uid]))[1] for uid in uids))
 
 
 def _wrap(total: int) -> int:
@@ -66,11 +66,11 @@ def save_next(
 ) -> None:
     """Writes the next delta, and then advances the chain. `state` is as in `weights.state_of`."""
     model, (number, before) = _Weights(weights), map(int, tracking[0].chain.numpy())
-    shipped = {key: one for changes in tracking for key, one in changes.shipped.items()}
+    shipped = {uid: one for changes in tracking for uid, one in changes.shipped.items()}
     known = tracking[0].others.get(before, {}) | {k: v.hashes(before) for k, v in shipped.items()}
     # A weight whose last hashes are not known is written whole. Only a large one that nothing
     # trains is left out: by the first delta, which checks it, and wherever its digest is the same.
-    frozen = {key for key, weight in model.by_id.items() if math.prod(weight.shape) >= costs.LARGE}
+    frozen = {uid for uid, weight in model.by_id.items() if math.prod(weight.shape) >= costs.LARGE}
     frozen -= {*shipped, *map(unique_id, state)}
     unchanged = frozen - known.keys()
     if unchanged and number:
@@ -80,12 +80,12 @@ def save_next(
 
     entries: list[Entry] = []
     hashes, shares, checksums = {}, {}, {}
-    for key, weight in model.by_id.items():
-        snapshot, slices = Snapshot(weight), shipped[key].slices if key in shipped else []
-        hashes[key], shares[key] = model.hashes(key, snapshot, slices)
-        rows = _changed_rows(hashes[key], hashes[key] if key in unchanged else known.get(key))
+    for uid, weight in model.by_id.items():
+        snapshot, slices = Snapshot(weight), shipped[uid].slices if uid in shipped else []
+        hashes[uid], shares[uid] = model.hashes(uid, snapshot, slices)
+        rows = _changed_rows(hashes[uid], hashes[uid] if uid in unchanged else known.get(uid))
         regions = _regions(tuple(weight.shape), rows, slices)
-        position, keys = model.positions[key], snapshot.keys
+        position, keys = model.positions[uid], snapshot.keys
         entries += [Entry(position, one, _values_at(snapshot, one)) for one in regions]
         if not number:  # After the first, the digest takes the place of the slower checksums.
             checksums[position] = bases.checksum_outside(snapshot.values, regions)
@@ -99,9 +99,9 @@ def save_next(
     base = [bases.describe(weight, checksums.get(i)) for i, weight in enumerate(weights)]
     links = {"number": number + 1, "before": before, "after": after}
     delta_file.write(path, Delta(base, entries, links))
-    of_frozen = _wrap(sum(shares[key] for key in frozen))
-    for key, one in shipped.items():
-        one.note(hashes.pop(key), after, of_frozen)
+    of_frozen = _wrap(sum(shares[uid] for uid in frozen))
+    for uid, one in shipped.items():
+        one.note(hashes.pop(uid), after, of_frozen)
     for changes in tracking:
         changes.others = {after: hashes}
         changes.chain.assign(np.array([number + 1, after], np.int64))

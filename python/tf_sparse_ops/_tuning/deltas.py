@@ -123,9 +123,9 @@ def _writes(entries: Sequence[Entry], weights: Sequence[AnyVariable]) -> list[Ca
     by_weight = {unique_id(weights[entry.weight]): entry for entry in entries}
     writes: list[Callable[[], object]] = []
     done: set[Entry | None] = set()
-    for key, keys in bases.keys_by_map(weights).items():
-        if key in by_weight:
-            own = by_weight[key], by_weight.get(unique_id(keys.table))
+    for uid, keys in bases.keys_by_map(weights).items():
+        if uid in by_weight:
+            own = by_weight[uid], by_weight.get(unique_id(keys.table))
             writes.append(key_entries.loader(keys, *own))
             done.update(own)
     return writes + [

@@ -25,7 +25,8 @@ from tf_sparse_ops.optimizers._nesting import innermost, nested
 from tf_sparse_ops.optimizers._slices.float32 import needs_copy
 from tf_sparse_ops.optimizers._step.trained import target_of
 
-# The sizes of a small weight and a slice of it. They lie far enough apart to be told by.
+# The sizes of a small weight and of a slice of it. They differ so much that the size of a
+# variable shows which of the two it was made for.
 _PROBE_ROWS, _PROBE_SLICE_ROWS, _PROBE_COLUMNS = 23, 11, 17
 _STOCK_SCALING = costs.Cost(
     "Keras's LossScaleOptimizer looks at all of its gradient.",
@@ -107,6 +108,11 @@ def explain(model: keras.Model, x: Any, y: Any = None) -> Report:
         model: A Keras 3 model that is built and compiled.
         x: A batch of inputs, or a `tf.data.Dataset` of batches.
         y: Its targets, unless `x` is a dataset or the loss needs none.
+
+    Returns:
+        A report that prints as a table. `report[weight.path]` has the weight's `size`, the number
+        of elements that are `trained`, the form of its `gradient`, the kind of `update`, its
+        `state_bytes`, and `notes` on any work of the weight's size.
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a Keras 3 model, but is of type {type(model).__name__}.")
@@ -130,7 +136,7 @@ def explain(model: keras.Model, x: Any, y: Any = None) -> Report:
         reports[:] = [_report(weight, gradient, model.optimizer) for weight, gradient in pairs]
 
     tf.function(step).get_concrete_function()
-    # A function that is being traced may not make the variables that this takes.
+    # This makes variables, which a function that is being traced may not do.
     sizes = [_state_bytes(weight, model.optimizer) for weight in model.trainable_weights]
     pairs = zip(reports, sizes, strict=True)
     return Report(tuple(dataclasses.replace(one, state_bytes=size) for one, size in pairs))

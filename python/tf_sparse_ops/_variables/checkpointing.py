@@ -47,7 +47,7 @@ class SavesNothing(SliceCore):
             return
         for name, has_slots, restored in trackables.absent_dependencies(self.parent, self):
             if name.startswith(self._LINK):
-                digest = name.split("_")[1]  # The names of Keras's slots contain it.
+                digest = name.split("_")[1]  # Keras names a slice's slots after its digest.
                 if has_slots or any(digest in variable for variable in restored):
                     raise self._other_region()
 

@@ -125,7 +125,7 @@ def _finish(
     own = {id(owner) for owner in by if owner is not None}
     works = [work for work in _work_on(variable) if id(work.owner) not in own]
     due = [work.before_read for work in works] + [work.before_write for work in works] * writes
-    if actions := list(filter(None, due)):  # To find the region takes ops.
+    if actions := list(filter(None, due)):  # Finding the region adds ops, so it is put off.
         region = find_region()
         for action in actions:
             action(region)
@@ -169,7 +169,8 @@ class DeferredVariable(keras.Variable):
         super()._direct_assign(value)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
-        # A checkpoint walks all objects before it reads or restores any, so they agree.
+        # A checkpoint calls this on every object before it reads or restores any. So catching
+        # up here makes a table and its slots agree in the file.
         with tf_names.eager_mode():
             _finish(self, writes=True)
         return super()._trackable_children(save_type, **kwargs)

@@ -109,7 +109,7 @@ class ActsAsResourceVariable(SavesNothing):
     _should_act_as_resource_variable = True
     _save_slice_info = None
     # Set on a moving set that one of our optimizers trains. Keras's LossScaleOptimizer may wrap
-    # that, and asks for the slice's key.
+    # that optimizer, and then asks for the slice's `_unique_id`, which is otherwise refused.
     _has_state_by_id = False
 
     def __init__(self, parent: AnyVariable, selection: Selection, name: str | None) -> None:
@@ -122,8 +122,8 @@ class ActsAsResourceVariable(SavesNothing):
         if self._in_graph_mode:
             # v1 optimizers know a resource variable by an op of this type. It is never run.
             with self.graph.as_default(), tf.init_scope(), tf.compat.v1.name_scope(None):
-                self._stand_in = self._make_stand_in()
-                self._op = self._stand_in[0].op
+                self._dummy = self._make_dummy()
+                self._op = self._dummy[0].op
                 self._slot_prefix = self._op.name
                 self._fetched = self.read_value()
         self._link_from_parent()
@@ -172,14 +172,14 @@ class ActsAsResourceVariable(SavesNothing):
     def to_proto(self, export_scope: str | None = None) -> Any:
         """Describes the slice in a collection of a meta graph, so that the collection is kept.
 
-        TensorFlow can import only whole variables. The one that it makes of this stands in for the
-        slice, and raises if it is run.
+        TensorFlow can import only whole variables. So it makes a dummy variable of this, which
+        raises if it is run.
         """
         if not self._in_graph_mode:
             raise RuntimeError(f"{self.name} is not in a v1 graph, so it has no to_proto.")
         if export_scope is not None and not self._op.name.startswith(export_scope):
             return None
-        handle, read = self._stand_in
+        handle, read = self._dummy
         names = {"variable": handle, "snapshot": read, "initializer": self._storage.initializer}
         prefix = "" if export_scope is None else export_scope.rstrip("/") + "/"
         return tf_names.variable_pb2.VariableDef(
@@ -188,7 +188,7 @@ class ActsAsResourceVariable(SavesNothing):
             trainable=self.trainable,
         )
 
-    def _make_stand_in(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def _make_dummy(self) -> tuple[tf.Tensor, tf.Tensor]:
         message = (
             f"{self.name} is a SliceVariable, which has no resource of its own and cannot be "
             "imported from a meta graph. Make the slice again from its parent."
@@ -210,7 +210,7 @@ class ActsAsResourceVariable(SavesNothing):
 def _to_tensor(
     value: SliceCore, dtype: tf.DType | None = None, name: str | None = None, as_ref: bool = False
 ) -> tf.Tensor:
-    if as_ref:  # Only colocation asks for this, and must not cost a read.
+    if as_ref:  # Only colocation asks for a reference, and it must not cost a read.
         return tf.convert_to_tensor(value._storage.handle)
     if dtype is not None and not dtype.is_compatible_with(value.dtype):
         raise ValueError(f"{value.name} has dtype {value.dtype.name}, but {dtype.name} is needed.")

@@ -81,7 +81,7 @@ class Selection:
 
 def select(base: Region, key: Key, indices: Value | None, axis: int) -> Selection:
     """What `key`, or else `indices` along `axis`, selects of the static region `base`."""
-    if isinstance(key, Selection):  # From a copy, a saved optimizer, a shard or a replica.
+    if isinstance(key, Selection):  # Our own code passes one, as when it copies a slice.
         return key
     rank, labels = len(base.shape), None
     if indices is None:

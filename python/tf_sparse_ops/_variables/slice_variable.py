@@ -67,7 +67,7 @@ class SliceVariable(ActsAsResourceVariable, VariableMethods):
         name: str | None = None,
         sparse_gradient: bool = False,
     ) -> None:
-        storage_of(parent)  # Raises for what is no variable, before its shape is asked for.
+        storage_of(parent)  # This gives a clear error if `parent` is not a variable.
         super().__init__(parent, choose(parent, key, indices, axis, sparse_gradient), name)
         stock_ops.install()
 

@@ -127,7 +127,7 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
                 plan.make_copies(_new_variable, lambda _: False)
             digest = _digest([*facts, "float32"]) if plan.copies.variables else without_copies
             layout = _Layout(digest, inner.iterations)
-            # It stays, even if a waiting restore raises below.
+            # The plan is kept even if a restore that waited for `build` raises below.
             self.__dict__.update(_layout=layout, _without_copies=without_copies)
             self._track_trackable(layout, "_layout", overwrite=True)
             if plan.copies.variables:  # A legacy optimizer saves the slots of what is tracked.
@@ -183,7 +183,7 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
         self, var_list: Sequence[tf.Variable] | None = None, var_names: Sequence[str] | None = None
     ) -> None:
         """Excludes weights, with their slices, from the inner optimizer's weight decay."""
-        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)  # It may refuse.
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
         self.__dict__["_excluded"] = list(var_list or []), var_names
 
     def finalize_variable_values(self, var_list: Sequence[tf.Variable]) -> None:
@@ -197,7 +197,8 @@ class SliceOptimizer(tf_keras.optimizers.Optimizer):
         return trackables.AutoTrackable._trackable_children(self, *args, **kwargs)
 
     def __dir__(self) -> list[str]:
-        # Keras files hold what is found here. The inner state must pass `load_own_variables`.
+        # Keras saves each attribute that is listed here. The inner optimizer is hidden, so that
+        # its state is loaded only by `load_own_variables`, which checks it.
         return [name for name in super().__dir__() if name != "inner_optimizer"]
 
     def save_own_variables(self, store: Store) -> None:

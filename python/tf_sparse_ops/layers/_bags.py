@@ -120,7 +120,9 @@ def _uneven(ids: tf.RaggedTensor | tf.SparseTensor, weights: Batch | None) -> Fl
     values, flat = ids.values, None
     if weights is not None:
         message = "weights must have a value at the places where ids has one, and at no others."
-        is_same = tf.reduce_all(tf.equal(*layouts, incompatible_shape_error=False))
+        is_same = tf.reduce_all(
+            tf.raw_ops.Equal(x=layouts[0], y=layouts[1], incompatible_shape_error=False)
+        )
         with tf.control_dependencies([assertions.require(is_same, message)]):
             flat = tf.identity(shape_checks.one_per_id(weights.values, values))
 

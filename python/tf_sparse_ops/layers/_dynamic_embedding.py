@@ -119,7 +119,8 @@ class DynamicEmbedding(keras.layers.Layer):
                 self.key_map = self.add_weight(
                     (layout.words,), "zeros", "int64", name="key_map", trainable=False
                 )
-        # One worker's step does not wait for another's, so its hold may end before that has.
+        # Workers do not wait for each other, so one worker's step may release keys whose gradient
+        # another has yet to apply. The grace protects the keys of the last few lookups.
         on_servers = replicas.is_on_server(self.embeddings)
         others = (
             tf_names.worker_count(tf_names.strategy_of(self.embeddings)) - 1 if on_servers else 0
@@ -130,7 +131,7 @@ class DynamicEmbedding(keras.layers.Layer):
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **kwargs))
-        if save_type == "savedmodel" and self.built:  # A function that was traced earlier has it.
+        if save_type == "savedmodel" and self.built:  # A traced lookup may have captured it.
             children["replacements"] = self._keys.replacements
         return children
 

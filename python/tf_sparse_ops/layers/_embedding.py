@@ -15,7 +15,7 @@ from tf_sparse_ops._tables.table import Table, table_of
 
 def share_table(layer: keras.layers.Embedding) -> None:
     """Lets an exact optimizer train the table of a layer that has just been built."""
-    # Workers that step at their own pace have no dense run to equal.
+    # On parameter servers the stock lookup is used, since exact mode is refused there.
     asynchronous = isinstance(
         tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
     )

@@ -83,7 +83,7 @@ class Portable(Backend):
         views, (rows, *_) = composed.new_values(update, self)
         rows = tf.cast(rows, update.variable.dtype)
         ordering.take_reads(views[1:])
-        ordering.note_read(views[0], rows)  # Which follows the reads of the slots too.
+        ordering.note_read(views[0], rows)  # `rows` depends on the reads of the slots too.
         return rows
 
     def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:

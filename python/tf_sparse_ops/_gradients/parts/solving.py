@@ -30,7 +30,7 @@ RULES: dict[str, PartRule] = {
     "UnsortedSegmentSum": sums.part_of_segment_sum,
 }
 
-_MOST_STATIC_IDS = 2**16  # More stay the one tensor that the region has, and are not copied.
+_MOST_STATIC_IDS = 2**16  # A longer list of ids is not copied into new constants.
 _MOST_VISITS = 100  # An op with several users is followed once for each path to it.
 _COST_NOTHING = ("Const", "ReadVariableOp")
 _NEED_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank")
@@ -83,7 +83,7 @@ class Solver:
             return None
         if op.control_inputs and op.graph is not tf.compat.v1.get_default_graph():
             return None
-        # Such as assertions, which the part must not pass by.
+        # The op may wait for assertions. The part must wait for them too.
         waits = op.control_inputs
         with tf.control_dependencies(waits) if waits else contextlib.nullcontext():
             return rule(op, request, self._solve)

@@ -183,8 +183,9 @@ class _Sum:
 
     def clear(self) -> None:
         """Forgets everything that was added."""
-        for variable in map(replicas.local, (self._total, self._listed, self._count)):
-            variable.assign(tf.zeros(variable.shape, variable.dtype))
+        for variable in (self._total, self._listed):
+            access.write(variable, tf.zeros(variable.shape, variable.dtype))
+        replicas.local(self._count).assign(0)
 
 
 def _some(ids: tf.Tensor, axis: int = 0) -> Ids:

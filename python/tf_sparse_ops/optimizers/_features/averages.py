@@ -51,6 +51,7 @@ class Averages(Feature):
             if self.optimizer.use_ema or one.trained in self._averages:
                 one.trained.slot("average")
                 check_axis(one, "use_ema")
+        step.counters += [self._steps] if self._averages else []
         if self.optimizer.ema_momentum is not self._last_momentum:
             # Rows whose average is behind must catch up with the old momentum before it changes.
             with tf_names.creation_scope():

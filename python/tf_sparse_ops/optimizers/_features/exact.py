@@ -60,6 +60,7 @@ class ExactMode(Feature):
             if is_table and is_sparse:
                 settings = self._settings(one.trained)
                 step.checks += self._rows[one.trained].check_owner(self.optimizer, settings)
+                step.counters += self._rows[one.trained].counters
             elif is_table:
                 raise ValueError(
                     f"{label(variable)} has a dense gradient, so something other than its layer "

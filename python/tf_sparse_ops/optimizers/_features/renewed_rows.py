@@ -26,7 +26,7 @@ class RenewedRows(Feature):
             one.owners.append(self)
             self._works.append(Work(functools.partial(self._reset, [keys]), owner=self))
             for slot in one.slots.values():
-                if slot.initial is None:  # It holds the old key's weights, which nobody may see.
+                if slot.initial is None:  # An average is reset before it is read, too.
                     self._works[-1].attach(slot.variable)
 
     def _reset(self, tables: Iterable[Keys], _: object = None, *, release: Value = False) -> None:

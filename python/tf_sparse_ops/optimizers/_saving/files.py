@@ -91,8 +91,8 @@ class _Saved:
         return self.shapes in ([()], [(), ()]) and not self.values[0]() and not len(self.digests)
 
 
-def _read(store: Store, key: str) -> np.ndarray:
-    return np.asarray(store[key])
+def _read(store: Store, name: str) -> np.ndarray:
+    return np.asarray(store[name])
 
 
 def _digests(variables: Sequence[AnyVariable]) -> np.ndarray:

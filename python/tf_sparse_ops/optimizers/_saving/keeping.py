@@ -22,9 +22,11 @@ from tf_sparse_ops.optimizers._saving.files import SavedState
 from tf_sparse_ops.optimizers._saving.manifest import Manifest
 from tf_sparse_ops.optimizers._saving.migration import Migration
 
-# A restore is told that the optimizer lacks this edge and that of its counter. That is how we get
-# to see the saved optimizer before anything is written. This edge leads to an empty node, which
-# leads back. The other serves format 1 and stock checkpoints, and a second edge reaches its end.
+# We want to see the saved optimizer before a restore writes anything. TensorFlow shows it to us
+# only for an edge that the live object lacks, so we tell it that two edges are missing:
+# - this one, which leads to an empty node and from there back to the optimizer;
+# - that of the counter, for format 1 and stock checkpoints. The counter is still restored, because
+#   the optimizer's list of variables reaches it too.
 _EDGE = "tso_format_2"
 
 

@@ -40,7 +40,7 @@ class Plan:
         trained: The slices and whole weights that are trained.
         copies: The float32 copies of some of those.
         before_build: Each optimizer that `build` has built, with its number of variables before.
-        by_weight: The slices of each weight, by its key.
+        by_weight: The slices of each weight, by the weight's `unique_id`.
     """
 
     slices: list[Any]
@@ -97,8 +97,8 @@ class Plan:
         """The plan once the trainable `weights` are known."""
         plan = dataclasses.replace(self.revived(weights), weights=list(weights))
         known = set(map(tf_names.unique_id, weights))
-        for key, (part, *_) in plan.by_weight.items():
-            if key not in known:
+        for uid, (part, *_) in plan.by_weight.items():
+            if uid not in known:
                 raise ValueError(
                     f"{part.name} is a slice of {label(weight_of(part))}, which the model does not "
                     f"train. {how_to_train(weight_of(part))}"

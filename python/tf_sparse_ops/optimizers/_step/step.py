@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -21,9 +22,10 @@ from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._gradients import forms
 from tf_sparse_ops._private import tf_names
-from tf_sparse_ops._private.aliases import Op, Optimizer
+from tf_sparse_ops._private.aliases import AnyVariable, Op, Optimizer
 from tf_sparse_ops._private.keras_names import OptimizerState
 from tf_sparse_ops._variables import access, replicas
+from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops.optimizers._step.inputs import Input, check_inputs
 from tf_sparse_ops.optimizers._step.trained import Trained
 
@@ -92,6 +94,8 @@ class Step:
         features: Its features.
         inputs: Each variable with its gradient.
         checks: Ops that must pass before anything is written.
+        counters: The small variables that a feature writes by `assign`, besides the optimizer's
+            scalars. Under XLA they get their old values back if a check fails.
         first_writes: Functions that run once those have passed, before the update.
         before_writing: Ops that must finish before the next part of the update is written.
         iterations: The number of updates before this step. It is set once the checks have passed.
@@ -102,6 +106,7 @@ class Step:
     features: Sequence[Feature]
     inputs: list[Input]
     checks: list[Op] = dataclasses.field(default_factory=list)
+    counters: list[AnyVariable] = dataclasses.field(default_factory=list)
     first_writes: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     before_writing: list[Op] = dataclasses.field(default_factory=list)
 
@@ -117,7 +122,7 @@ class Step:
             self.checks += one.checks()  # A kernel checks too, but other writes may come before it.
 
         counter = OptimizerState(self.optimizer).calls
-        with _backends.after_checks(self.checks, [access.place_of(counter)]):
+        with self._after_checks():
             calls, per_update = replicas.read(counter), self.optimizer.gradient_accumulation_steps
             self.iterations = calls // per_update if per_update else calls
             self.is_update = tf.equal((calls + 1) % per_update, 0) if per_update else True
@@ -132,6 +137,15 @@ class Step:
                 for feature in self.features:
                     feature.after_step(self)
             replicas.local(counter).assign_add(1, read_value=False)
+
+    def _after_checks(self) -> contextlib.AbstractContextManager[object]:
+        state = self.optimizer.variables
+        counters = itertools.chain((v for v in state if v.ndim == 0), self.counters)
+        others = itertools.chain(state, (weight_of(one.variable) for one in self.inputs))
+        backend = _backends.backend_for(access.place_of(OptimizerState(self.optimizer).calls))
+        return backend.after_checks(
+            self.checks, *(map(replicas.local, x) for x in (counters, others))
+        )
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[Callable[[Sequence[Input]], None]]:
