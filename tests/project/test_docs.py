@@ -65,7 +65,7 @@ def test_everything_public_has_an_example_that_holds(public, tmp_path, monkeypat
 
 
 @pytest.mark.skipif(
-    support.KERAS_3_12 or not tf.__version__.startswith(target.SUPPORTED[-1]),
+    support.KERAS_3_12 or not tf.__version__.startswith("{}.{}.".format(*target.SUPPORTED[-1])),
     reason="The page shows the arguments of the newest Keras and TensorFlow.",
 )
 def test_the_reference_is_current():
