@@ -70,9 +70,11 @@ def sgd_step(tables):
 
 def test_all_tables_of_a_step_take_one_call(xla_backend):
     step, _ = sgd_step([tf.Variable(tf.zeros([3, 2])) for _ in range(4)])
-    types = op_types(step)
-    expected = (2, 0) if xla_backend == "kernels" else (0, 4)  # One checks the ids.
-    assert (types.count("XlaCallModule"), types.count("XlaScatter")) == expected
+    ops = step.get_concrete_function().graph.get_operations()
+    modules = [op.get_attr("module") for op in ops if op.type == "XlaCallModule"]
+    updates = [module for module in modules if b'action = "check_ids"' not in module]
+    expected = (1, 0) if xla_backend == "kernels" else (0, 4)
+    assert (len(updates), op_types(step).count("XlaScatter")) == expected
 
 
 def test_a_wrong_length_raises(xla_backend):
@@ -87,9 +89,9 @@ def test_a_call_states_row_major_layouts():
     step, _ = sgd_step([tf.Variable(tf.zeros([3, 2]))])
     program = step.experimental_get_compiler_ir(tf.constant([1]), tf.ones([1, 2]))("hlo")
     calls = [line for line in program.splitlines() if 'target="tf_sparse_ops"' in line]
-    assert len(calls) == 2
+    (update,) = [call for call in calls if 'action = "update' in call]
     assert all("operand_layout_constraints" in call for call in calls)
-    assert "operand_layout_constraints={f32[3,2]{1,0}" in calls[0] + calls[1]
+    assert "operand_layout_constraints={f32[3,2]{1,0}" in update
 
 
 def test_the_handler_checks_every_update_before_it_writes():

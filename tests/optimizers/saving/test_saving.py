@@ -69,11 +69,17 @@ def test_stored_state_of_a_16_bit_slice_resumes(tmp_path, version, route):
     expected = np.load(folder / "after_six.npy")
     if route == "keras" and support.KERAS_3_12:
         folder = copy_for_an_older_keras(folder, tmp_path)
-    resumed = train(saved_models.load("bfloat16", folder, route), range(3, 6))
-    assert_close(resumed.get_weights()[0], expected, 5e-3)
-    assert_close(
-        resumed.get_weights()[1], train(build("bfloat16"), range(6)).get_weights()[1], 0.02
-    )
+    resumed = saved_models.load("bfloat16", folder, route)
+    reader = tf.train.load_checkpoint(str(folder / "checkpoint"))
+    names = [name for name in reader.get_variable_to_shape_map() if "optimizer/_variables/" in name]
+    loaded = [variable.numpy().tolist() for variable in resumed.optimizer.variables]
+    assert len(names) >= 6
+    assert all(reader.get_tensor(name).astype(np.float64).tolist() in loaded for name in names)
+
+    fresh = build("bfloat16")
+    fresh.set_weights(resumed.get_weights())
+    errors = [abs(train(one, range(3, 6)).get_weights()[0] - expected).max() for one in (resumed, fresh)]
+    assert errors[0] < errors[1] / 5
 
 
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])

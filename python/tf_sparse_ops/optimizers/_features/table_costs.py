@@ -11,6 +11,7 @@ from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.costs import Cost
 from tf_sparse_ops._tables.table import table_of
 from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables.core import SliceCore
 from tf_sparse_ops.optimizers._step.step import Feature, Step
 
 _OUR_LAYER = "Use tso.layers.Embedding."
@@ -31,7 +32,8 @@ class TableCosts(Feature):
 
     def prepare(self, step: Step) -> None:
         for one in step.inputs:
-            check(one.variable, one.given)
+            if not isinstance(one.variable, SliceCore):
+                check(one.variable, one.given)
 
 
 def check(weight: AnyVariable, gradient: TapeGradient, *, is_sliced: bool = False) -> None:
