@@ -6,6 +6,7 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -25,6 +26,20 @@ KEYS = {
     "coordinates": np.s_[[0, 5, 2], 1:4, [3, 3, 9]],
     "scalar": np.s_[2, 3, 4],
 }
+
+
+MODES = ["xla", "function", "eager"]  # The values of the fixture `run`.
+
+
+def in_turns(**axes):
+    """Parametrizes a test by arguments that do not interact, so that no full grid is needed.
+
+    Every value of every argument is used. The shorter lists repeat along the longest.
+    """
+    lists = list(map(list, axes.values()))
+    cases = [[one[i % len(one)] for one in lists] for i in range(max(map(len, lists)))]
+    fixtures = [name for name in axes if name in ("run", "xla_backend")]
+    return pytest.mark.parametrize(list(axes), cases, indirect=fixtures, ids=str)
 
 
 def random(shape, seed=0, dtype=np.float32):

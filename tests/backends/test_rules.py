@@ -76,7 +76,14 @@ def test_rule_over_regions_and_dtypes(device, rule, changes):
             check()
 
 
-@pytest.mark.parametrize(("rule", "changes"), VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    ("rule", "changes", "xla_backend"),
+    # Each rule has a twin of its own. test_xla_kernels.py runs every rule through the handler.
+    [(*one, "portable") for one in VARIANTS]
+    + [(rule, {}, "kernels") for rule in ("Adam", "RowwiseAdagrad")],
+    indirect=["xla_backend"],
+    ids=str,
+)
 def test_rule_in_compiled_functions(device, rule, changes, xla_backend):
     cases = [
         (tf.float64, "column_set", None),

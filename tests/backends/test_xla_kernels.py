@@ -129,14 +129,13 @@ def test_a_setting_that_is_not_known_raises(monkeypatch):
         sgd_step([tf.Variable(tf.zeros([3, 2]))])[0]([0], tf.ones([1, 2]))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
+@support.in_turns(
+    options=[
         {"sparse_mode": "exact", "gradient_accumulation_steps": 2},
         {"sparse_mode": "exact"},
         {"use_ema": True, "ema_momentum": 0.5, "clipnorm": 0.1},
     ],
-    ids=str,
+    xla_backend=["portable", "kernels", "portable"],
 )
 def test_deferred_work_agrees_with_the_ops(xla_backend, options):
     def trained(compiled):

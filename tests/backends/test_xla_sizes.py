@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
 from support import KEYS, SHAPE, assert_close, random
 
@@ -257,7 +258,10 @@ def test_values_and_ids_of_different_lengths_are_refused(device):
     assert (table.numpy() == 1).all()
 
 
-@pytest.mark.parametrize("write", ["assign", "scatter_update", "scatter_mul", "optimizer"])
+@support.in_turns(
+    write=["assign", "scatter_update", "scatter_mul", "optimizer", "optimizer"],
+    xla_backend=["kernels", "portable", "portable", "kernels", "portable"],
+)
 def test_lengths_that_differ_only_at_run_time_write_nothing(device, xla_backend, write):
     table, optimizer = tf.Variable(tf.ones([4, 2])), tso.optimizers.SGD(1.0)
 

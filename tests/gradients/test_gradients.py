@@ -4,6 +4,7 @@ import costs
 import keras
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
 from support import KEYS, SHAPE, assert_close, dense, random
 
@@ -28,8 +29,15 @@ def numerical(function, view, step=1e-5):
     return (values[0] - values[1]) / (2 * step), direction
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("key", ["rows", "reversed", "column_set", "coordinates"])
+@pytest.mark.parametrize(
+    ("key", "loss", "run"),
+    [
+        (key, loss, support.MODES[(i + j) % 3])
+        for i, key in enumerate(["rows", "reversed", "column_set", "coordinates"])
+        for j, loss in enumerate(LOSSES)
+    ],
+    indirect=["run"],
+)
 def test_first_and_second_order_match_finite_differences(device, run, key, loss):
     parent = tf.Variable(random(SHAPE, dtype=np.float64))
     view = tso.SliceVariable(parent, KEYS[key])

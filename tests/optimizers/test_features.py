@@ -58,6 +58,8 @@ print(report.state_bytes)
 
 
 def test_its_state_is_saved_reset_carried_over_and_explained(tmp_path):
-    (code,) = re.findall(r"^   class RowCounts.*?(?=```)", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+    (code,) = re.findall(
+        r"^   class RowCounts.*?(?=```)", PAGE.read_text(), re.DOTALL | re.MULTILINE
+    )
     package = pathlib.Path(tso.__file__).parent
     assert support.run_python(PROGRAM, package, tmp_path, textwrap.dedent(code)) == "20\n"

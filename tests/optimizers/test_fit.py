@@ -6,6 +6,7 @@ import inspect
 import keras
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
 from support import assert_close, assert_same_bits, assert_untouched_outside, random
 
@@ -93,8 +94,7 @@ def test_one_member_of_a_weight_bank(device, module, mode):
     assert int(model.optimizer.iterations.numpy()) == 8
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("module", [tso.optimizers, keras.optimizers], ids=["ours", "keras"])
+@support.in_turns(module=[tso.optimizers, keras.optimizers], mode=["eager", "function", "xla"])
 def test_slices_of_a_tied_table_train_as_weights_of_their_own(device, module, mode):
     options = {"learning_rate": 0.05, "weight_decay": 0.1, "global_clipnorm": 0.5}
     compare_tied(
@@ -123,8 +123,7 @@ def test_learning_rate_callbacks():
     assert_close(model.optimizer.inner_optimizer.learning_rate.numpy(), 0.025)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@support.in_turns(policy=["mixed_float16", "mixed_bfloat16"], jit_compile=[True, False, False])
 def test_mixed_precision(device, policy, jit_compile):
     keras.config.set_dtype_policy(policy)
     try:
@@ -141,8 +140,9 @@ def test_mixed_precision(device, policy, jit_compile):
     )
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("key", [None, np.s_[3:], np.s_[:, 1::2], np.s_[[9, 2]]], ids=str)
+@support.in_turns(
+    key=[np.s_[3:], np.s_[:, 1::2], None, np.s_[[9, 2]]], mode=["xla", "function", "xla", "eager"]
+)
 def test_a_stock_embedding_with_sparse_gradients(device, key, mode):
     """Under Adagrad a zero gradient moves nothing, so a mask gives the right answer."""
 

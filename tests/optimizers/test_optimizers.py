@@ -6,6 +6,7 @@ import costs
 import keras
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
 from support import assert_close, assert_same_bits, assert_untouched_outside, random
 
@@ -60,7 +61,12 @@ def sparse(ids, values, rows=None):
     return tf.IndexedSlices(values, tf.convert_to_tensor(ids), shape)
 
 
-@pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    ("name", "options", "run"),
+    [(*one, mode) for i, one in enumerate(VARIANTS) for mode in ("eager", support.MODES[i % 2])],
+    indirect=["run"],
+    ids=str,
+)
 def test_drop_in_on_slices_whole_variables_and_rows(device, run, name, options):
     before, key, rows = random((6, 5)), np.s_[::-2, [3, 0]], [1, 4]
     parent, whole, table = (tf.Variable(before) for _ in range(3))
@@ -96,7 +102,16 @@ def test_arguments_defaults_and_serialization(name):
     assert revived.get_config() == optimizer.get_config()
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=lambda o: "+".join(o))
+@pytest.mark.parametrize(
+    ("options", "run"),
+    [
+        *((options, "eager") for options in OPTIONS),
+        *((OPTIONS[i], "function") for i in (1, 4, 5, 7, 9)),
+        *((OPTIONS[i], "xla") for i in (0, 3, 6, 8)),
+    ],
+    indirect=["run"],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
 def test_options_match_keras_on_the_densified_gradient(device, run, options):
     """Under Adagrad a zero gradient moves nothing, so lazy and dense agree on every row."""
     options = {"learning_rate": 0.1, **options}

@@ -38,7 +38,7 @@ class KeyedTable:
                 del self.rows[key], counts[key]
                 self.evictions += 1
         self.time, self.counts = self.time + 1, counts
-        self.rows |= zip(new, rows, strict=True)
+        self.rows |= zip(new, sorted(rows), strict=True)
         self.last_seen |= dict.fromkeys(keys, self.time)
         if self.held or not inserts:
             self.held |= set(keys)

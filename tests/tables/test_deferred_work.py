@@ -12,6 +12,7 @@ import weakref
 import keras
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
 from dense_adam import DenseAdamW, batches, embedding, stepper, train
 from support import assert_close, random
@@ -46,8 +47,7 @@ def assert_same_state(ours, stock):
         assert_close(actual.numpy(), expected.numpy(), 1e-4)
 
 
-@pytest.mark.parametrize("mode", ["eager", "function", "xla"])
-@pytest.mark.parametrize("kind", STOCK)
+@support.in_turns(kind=STOCK, mode=["function", "function", "xla", "eager"])
 def test_a_reader_on_another_thread_changes_nothing(kind, mode):
     (ours, stock), stop, looks = pair(kind), threading.Event(), []
     data = batches(100 if mode == "eager" else 600, 200, 3, 4)

@@ -57,10 +57,9 @@ def test_a_row_that_no_batch_names(device, run, mode, expected):
     assert_close(layer.get_weights()[0][1:], np.full((199, 1), expected), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"global_clipnorm": 1.0}, {"clipvalue": 0.5}, {"gradient_accumulation_steps": 3}],
-    ids=str,
+@support.in_turns(
+    options=[{"global_clipnorm": 1.0}, {"clipvalue": 0.5}, {"gradient_accumulation_steps": 3}],
+    run=["function", "eager", "xla"],
 )
 def test_options_match_keras_on_the_densified_gradient(device, run, options):
     before, data = random((200, 3)), batches(14, 200, 3)
@@ -75,7 +74,7 @@ EVERY_ID = np.arange(300).reshape(-1, 2)
 
 
 def models(**options):
-    """An exact model and its dense twin."""
+    """An exact model, and the same under dense Adam."""
     pairs = [
         (tso.layers.Embedding, tso.optimizers.AdamW(0.1, 0.1, sparse_mode="exact")),
         (keras.layers.Embedding, DenseAdamW(0.1, 0.1)),
@@ -121,14 +120,23 @@ READERS = {
 }
 
 
+def trained(model):
+    model.predict(IDS, verbose=0)  # This is traced before the optimizer is built.
+    for batch in np.split(IDS, 6):
+        model.train_on_batch(batch, np.ones((8, 2, 1)))
+    return model
+
+
+@pytest.fixture(scope="module")
+def dense():
+    _, model = models(jit_compile=False)
+    return trained(model)
+
+
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("reader", READERS)
-def test_nobody_sees_stale_rows(tmp_path, reader):
-    exact, dense = models(jit_compile=False)
-    for model in (exact, dense):
-        model.predict(IDS, verbose=0)  # Traced before the optimizer exists.
-        for batch in np.split(IDS, 6):
-            model.train_on_batch(batch, np.ones((8, 2, 1)))
+def test_nobody_sees_stale_rows(tmp_path, dense, reader):
+    exact = trained(next(models(jit_compile=False)))
     expected = (
         dense.get_weights()[0]
         if reader in ("keras", "h5", "checkpoint")
@@ -229,7 +237,7 @@ def test_assigning_the_table_discards_no_state_and_replays_none():
     assert_close(layer.embeddings.numpy(), stock.embeddings.numpy(), 1e-4)
 
 
-@pytest.mark.parametrize("second", ["exact", "lazy", "stock", "sliced"])
+@support.in_turns(second=["exact", "lazy", "stock", "sliced"], run=support.MODES)
 def test_another_optimizer_takes_over_from_the_present(run, second):
     def make(table, exact):
         if second == "sliced":

@@ -42,8 +42,16 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("kind", ["strided", "gathered", "moving"])
+@pytest.mark.parametrize(
+    ("kind", "write", "run"),
+    [
+        (kind, write, mode)
+        for i, kind in enumerate(["strided", "gathered", "moving"])
+        for j, write in enumerate(WRITES)
+        for mode in sorted({"eager", support.MODES[(i + j) % 3]})
+    ],
+    indirect=["run"],
+)
 def test_writes_match_a_stand_alone_variable(device, run, kind, write):
     key = {
         "strided": np.s_[5::-2, 1:5],

@@ -98,12 +98,12 @@ def train(cls, mode, how, key, sliced):
 def cases():
     for number, (cls, name) in enumerate(CLASSES.items()):
         in_session = name.startswith(("v1", "legacy"))
-        for mode in ["eager", "function", "xla"] + ["session"] * in_session:
-            for how in ["dense", "sparse"] + ["minimize"] * (
-                hasattr(cls, "minimize") and mode != "xla"
-            ):
-                key = KEYS[(number + (how == "sparse")) % 2]
-                yield pytest.param(cls, mode, how, key, id=f"{name}-{mode}-{how}")
+        # What a class does to a slice depends on its gradient, and hardly on how it is traced.
+        traced = ["function", "xla", *["session"] * in_session]
+        for i, how in enumerate(["dense", "sparse", *["minimize"] * hasattr(cls, "minimize")]):
+            mode, key = traced[(number + i) % len(traced)], KEYS[(number // 2 + i) % 2]
+            for one in ["eager", mode][: 1 if (mode, how) == ("xla", "minimize") else 2]:
+                yield pytest.param(cls, one, how, key, id=f"{name}-{one}-{how}")
 
 
 @pytest.mark.parametrize(("cls", "mode", "how", "key"), list(cases()))

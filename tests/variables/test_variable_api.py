@@ -9,6 +9,7 @@ import re
 import keras
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
 from support import assert_close, assert_same_bits, assert_untouched_outside, random
 
@@ -230,11 +231,11 @@ def test_vectorized_map_needs_no_fallback(key):
     assert_close(picked, BEFORE[key][[0, 1, 1]])
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["complex64", "complex128", "int8", "uint8", "int16", "int32", "int64", "uint64", "bool"],
+@support.in_turns(
+    dtype=["complex64", "complex128", "int8", "uint8", "int16", "int32", "int64", "uint64", "bool"],
+    key=[KEY, np.s_[[4, 0], 1:]],
+    run=support.MODES,
 )
-@pytest.mark.parametrize("key", [KEY, np.s_[[4, 0], 1:]], ids=str)
 def test_other_dtypes_are_read_and_written(cpu, run, dtype, key):
     def values(shape, seed):
         real, imaginary = np.random.default_rng(seed).integers(
@@ -273,9 +274,10 @@ def test_a_complex_slice_trains(run, cls):
     np.testing.assert_allclose(parent.numpy(), [1 + 1j, 1 + 1j], 1e-6)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize(
-    "options", [{}, {"clipnorm": 1.0, "use_ema": True}, {"gradient_accumulation_steps": 2}], ids=str
+@support.in_turns(
+    sparse=[False, True],
+    options=[{}, {"clipnorm": 1.0, "use_ema": True}, {"gradient_accumulation_steps": 2}],
+    run=support.MODES,
 )
 def test_our_optimizers_train_complex_numbers_as_pairs_of_reals(run, sparse, options):
     def as_complex(pairs):

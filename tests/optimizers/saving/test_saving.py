@@ -1,5 +1,6 @@
 """Training resumes exactly, state is never dropped or misplaced, and models stay stock."""
 
+import functools
 import re
 import zipfile
 
@@ -25,15 +26,20 @@ def assert_same_weights(model, other, kind):
         (assert_close if kind in ("exact", "options") else assert_same_bits)(actual, expected)
 
 
+@functools.cache
+def after_six(kind):
+    model = train(build(kind), range(6))
+    model.optimizer.finalize_variable_values(model.trainable_weights)
+    return model
+
+
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "deferred"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_three_steps_saved_and_three_more_equal_six(tmp_path, kind, route):
     saved_models.save(train(build(kind), range(3)), tmp_path, route)
     resumed = train(saved_models.load(kind, tmp_path, route), range(3, 6))
-    straight = train(build(kind), range(6))
-    for model in (resumed, straight):
-        model.optimizer.finalize_variable_values(model.trainable_weights)
-    assert_same_weights(resumed, straight, kind)
+    resumed.optimizer.finalize_variable_values(resumed.trainable_weights)
+    assert_same_weights(resumed, after_six(kind), kind)
 
 
 def copy_for_an_older_keras(folder, target):
@@ -78,7 +84,9 @@ def test_stored_state_of_a_16_bit_slice_resumes(tmp_path, version, route):
 
     fresh = build("bfloat16")
     fresh.set_weights(resumed.get_weights())
-    errors = [abs(train(one, range(3, 6)).get_weights()[0] - expected).max() for one in (resumed, fresh)]
+    errors = [
+        abs(train(one, range(3, 6)).get_weights()[0] - expected).max() for one in (resumed, fresh)
+    ]
     assert errors[0] < errors[1] / 5
 
 
