@@ -91,3 +91,13 @@ def test_a_float16_mean_does_not_overflow(run, shards):
     table = np.full((4, 1), 100)
     layer = tso.layers.EmbeddingBag(4, 1, "mean", shards=shards, dtype="float16", weights=table)
     assert run(layer.call)(tf.ones([1, 700], tf.int32)).numpy().item() == 100
+
+
+def test_a_row_that_is_reset_forgets_what_its_copy_had_gathered():
+    weight = keras.Variable(np.ones((3, 1)), dtype="bfloat16")
+    rows = tso.SliceVariable(weight, np.s_[:2])
+    optimizer = tso.optimizers.SliceOptimizer(tso.optimizers.SGD(0.0015), [rows])
+    optimizer.apply([tf.ones([3, 1], tf.bfloat16)], [weight])
+    optimizer.reset_rows(rows, [0])
+    optimizer.apply([tf.ones([3, 1], tf.bfloat16)], [weight])
+    assert weight.numpy().ravel().tolist() == [1, 1 - 2**-8, 1]  # Only two steps pass the midpoint.

@@ -158,3 +158,14 @@ def test_a_slice_made_from_each_batch_trains_eagerly_as_in_a_function(options):
         return table + bias
 
     assert_close(trained(lambda step: step), trained(tf.function))
+
+
+@pytest.mark.parametrize(
+    "option", [{"sparse_mode": "exact"}, {"rounding": "nearest"}, {"track_changes": True}], ids=str
+)
+def test_an_option_of_ours_cannot_change_once_the_optimizer_is_built(option):
+    optimizer, ((name, value),) = tso.optimizers.Adam(), option.items()
+    optimizer.build([tf.Variable([1.0])])
+    with pytest.raises(ValueError, match=f"{name} cannot change"):
+        setattr(optimizer, name, value)
+    assert getattr(optimizer, name) == getattr(tso.optimizers.Adam(), name)

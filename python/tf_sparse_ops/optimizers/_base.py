@@ -153,7 +153,8 @@ class FusedOptimizer(KeepsState, Continues):
 
     def _unbuild(self) -> None:
         OptimizerState(self).unbuild(self._state.first_slot)
-        self._state.trained, self._state.features = {}, []
+        self._state.trained.clear()
+        self._state.features = []
 
     def _restored(self) -> None:
         for feature in self._state.features:
@@ -225,10 +226,10 @@ class FusedOptimizer(KeepsState, Continues):
         trained = self._state.trained.get(target_id(variable))
         if trained is None:
             raise ValueError(
-                f"Unknown variable: {variable.name}. This optimizer keeps state only for the "
-                "variables that it was built with, by build, apply or carry_over, so call build "
-                "first with all of them. For other ids on each step, make one SliceVariable whose "
-                "indices are a tf.Variable, and assign to that."
+                f"Unknown variable: {label(variable)}. This optimizer keeps state only for the "
+                "variables that it was built with. Call build first with all of them, or if "
+                "carry_over built it, list every new weight in `replaced`. For other ids on each "
+                "step, make one SliceVariable whose indices are a tf.Variable, and assign to that."
             )
         return trained
 

@@ -153,3 +153,18 @@ def test_saving_and_loading_hold_one_array_at_a_time(tmp_path):
         tracemalloc.stop()
     assert new.optimizer.built
     assert peak < 4 * 25_000 * 16 * 4  # The slots are twenty such arrays.
+
+
+def test_a_loss_scale_around_a_stock_optimizer_resumes_from_weights(tmp_path):
+    def build():
+        model = keras.Sequential([keras.Input([2]), keras.layers.Dense(2)])
+        optimizer = tso.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.1), 4.0, 2)
+        model.compile(optimizer, "mse", run_eagerly=True)
+        return model
+
+    old, new = train(build(), *[[[1.0, 2.0]]] * 3), build()
+    transfer(old, new, "weights", tmp_path)
+    for model in (old, new):
+        train(model, [[3.0, 1.0]])
+    assert_same_bits(new.get_weights()[0], old.get_weights()[0])
+    assert new.optimizer.dynamic_scale.numpy() == 16

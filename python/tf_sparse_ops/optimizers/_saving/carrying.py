@@ -215,8 +215,8 @@ def _check(moves: dict[str, _Move], ours: Side, theirs: Side) -> None:
     )
     for name in left.keys() & fresh.keys():
         warnings.warn(
-            f"{fresh[name]} starts afresh, and the state of {left[name]} is dropped. If one "
-            "replaces the other, list them in `replaced`.",
+            f"The new {fresh[name]} starts afresh, and the state of the old {left[name]} is "
+            "dropped. If one replaces the other, list them in `replaced`.",
             stacklevel=4,
         )
 
