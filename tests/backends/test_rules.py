@@ -63,14 +63,16 @@ def test_every_stock_op_has_a_twin_with_its_inputs_in_order():
 @pytest.mark.parametrize(("rule", "changes"), VARIANTS, ids=str)
 def test_rule_over_regions_and_dtypes(device, rule, changes):
     alike = [(dtype, dtype) for dtype in support.FLOATS]
-    for dtype, slot_dtype in [*alike, (tf.float16, tf.float32), (tf.bfloat16, tf.float32)]:
+    pairs = [*alike, (tf.float16, tf.float32), (tf.bfloat16, tf.float32)]
+    for number, (dtype, slot_dtype) in enumerate(pairs):
         before = random(SHAPE, dtype=dtype)
         cases = [(key, None) for key in KEYS.values()]
         cases += [
             (key, [2, 0, 2, 2])
             for key in (..., KEYS["row_set"], KEYS["column_set"], KEYS["reversed"])
         ]
-        for key, ids in cases:
+        # All rules share the loops over regions, so only Adam takes each region in every dtype.
+        for key, ids in cases if rule == "Adam" else cases[number % 3 :: 3]:
             update, check = prepare(rule, changes, before, key, dtype, slot_dtype, ids)
             update()
             check()

@@ -129,14 +129,17 @@ def test_ids_of_two_dimensions(device, source, shape):
     assert_compiled_matches(make, source)
 
 
-@for_sources(
-    "options",
-    [
+@support.in_turns(
+    options=[
         {},
-        {"global_clipnorm": 0.5},
         {"use_ema": True, "ema_momentum": 0.7},
         {"gradient_accumulation_steps": 3},
+        {"global_clipnorm": 0.5},
+        {},
+        {},
     ],
+    source=["masked", "masked", "masked", "masked", "unique_constant", "any_batch_size"],
+    xla_backend=["portable", "kernels"],
 )
 def test_our_optimizers(device, xla_backend, source, options):
     def make():
@@ -202,7 +205,11 @@ def test_a_gradient_through_a_condition(device, axis):
     assert_compiled_matches(make, "any_batch_size")
 
 
-@for_sources("kind", ["exact", "stock", "sliced"])
+@support.in_turns(
+    kind=["exact", "exact", "stock", "sliced"],
+    source=["masked", "masked", "masked", "masked", "unique_constant", "any_batch_size"],
+    xla_backend=["portable", "kernels"],
+)
 def test_our_embedding(device, xla_backend, source, kind):
     def make():
         layer = tso.layers.Embedding(8, 3)

@@ -35,7 +35,8 @@ def numerical(function, view, step=1e-5):
         (key, loss, support.MODES[(i + j) % 3])
         for i, key in enumerate(["rows", "reversed", "column_set", "coordinates"])
         for j, loss in enumerate(LOSSES)
-    ],
+    ]
+    + [("reversed", "all", "eager")],
     indirect=["run"],
 )
 def test_first_and_second_order_match_finite_differences(device, run, key, loss):
