@@ -34,7 +34,7 @@ VARIANTS = (
 
 
 def formula(rule, w, slots, g, h):
-    """The rules that have no stock twin."""
+    """The rules that have no stock op."""
     if rule == "Nadam":
         m = h["beta1"] * slots[0] + (1 - h["beta1"]) * g
         v = h["beta2"] * slots[1] + (1 - h["beta2"]) * g * g

@@ -14,6 +14,7 @@ LAYERS = {
     "rows": lambda: L.Embedding(4, 2),
     "bags": lambda: L.EmbeddingBag(4, 2),
     "masked shards": lambda: L.EmbeddingBag(4, 2, mask_zero=True, shards=2),
+    "16 bits": lambda: L.Embedding(4, 2, dtype="bfloat16"),
     "stock": lambda: keras.layers.Embedding(4, 2),
 }
 
@@ -29,9 +30,24 @@ LAYERS = {
     ids=str,
 )
 def test_a_compiled_step_raises_and_changes_nothing(layer, options):
+    check_failed_steps(layer, lambda _: tso.optimizers.Adam(0.1, **options))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("family", [keras, tso], ids=["stock", "ours"])
+def test_so_does_that_of_a_wrapper(family, scaled):
+    def make(model):
+        columns = tso.SliceVariable(model.weights[0], np.s_[:, 1:])
+        optimizer = tso.optimizers.SliceOptimizer(family.optimizers.Adam(0.1), [columns])
+        return tso.optimizers.LossScaleOptimizer(optimizer, 2.0) if scaled else optimizer
+
+    check_failed_steps("16 bits", make)
+
+
+def check_failed_steps(layer, make_optimizer):
     layers = [LAYERS[layer](), keras.layers.Flatten(), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input([2], dtype="int32"), *layers])
-    model.compile(tso.optimizers.Adam(0.1, **options), "mse", jit_compile=True)
+    model.compile(make_optimizer(model), "mse", jit_compile=True)
     model.train_on_batch(np.array([[1, 3]]), np.ones((1, 1)))
     variables = [*model.weights, *model.optimizer.variables]
     before = [variable.numpy() for variable in variables]

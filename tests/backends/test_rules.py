@@ -1,4 +1,4 @@
-"""Each rule, in C++ and in Python, against its stock twin or a float64 formula."""
+"""Each rule, in C++ and in Python, against its stock op or a float64 formula."""
 
 import hypothesis
 import numpy as np
@@ -49,7 +49,7 @@ def prepare(rule, changes, before, key, dtype, slot_dtype, ids=None):
     return update, check
 
 
-def test_every_stock_op_has_a_twin_with_its_inputs_in_order():
+def test_every_stock_op_has_a_counterpart_with_its_inputs_in_order():
     assert len(STOCK) == 18
     assert set(twins.TWINS) == set(updates.rule_kinds())
     for rule in STOCK:

@@ -1,4 +1,4 @@
-"""Random programs on slices give the results of a twin made of plain variables and stock Keras."""
+"""Random programs on slices give the results of plain variables and stock Keras."""
 
 import dataclasses
 
@@ -85,14 +85,14 @@ class Recipe:
 
 
 class SlicePrograms(Machine):
-    """`self.model` uses the package. `self.twin` is trained through plain copies of its parts."""
+    """`self.model` uses the package. `self.reference` trains plain copies of its parts."""
 
     make_model = staticmethod(make_model)
 
     @stateful.initialize(recipe=drawn_by(Recipe.draw), mode=ANY_MODE)
     def start(self, recipe, mode):
-        self.model, self.twin = make_model(), make_model(keras.layers.Embedding)
-        for model in (self.model, self.twin):
+        self.model, self.reference = make_model(), make_model(keras.layers.Embedding)
+        for model in (self.model, self.reference):
             model.set_weights([random(w.shape, i, np.float64) for i, w in enumerate(model.weights)])
         self.new_optimizer(recipe, mode)
 
@@ -112,9 +112,9 @@ class SlicePrograms(Machine):
         self.compile(self.model)
         self.stock = getattr(keras.optimizers, recipe.name)(0.125, **recipe.options)
 
-    def build_the_twin(self):
+    def build_the_reference(self):
         if self.copies is None:
-            weights = self.twin.get_weights()
+            weights = self.reference.get_weights()
             self.copies = [
                 (i, key, keras.Variable(weights[i][key], dtype="float64"))
                 for i in sorted({0, 1, 2} - self.frozen)
@@ -126,8 +126,10 @@ class SlicePrograms(Machine):
     @stateful.rule(mode=ANY_MODE, layer=one_of(None, 0, 1, 2))
     def freeze_and_recompile(self, mode, layer):
         if layer is not None and layer not in self.recipe.parts and len(self.frozen) < 2:
-            if self.model.optimizer.built:  # It has state for this layer, so the twin needs some.
-                self.build_the_twin()
+            if (
+                self.model.optimizer.built
+            ):  # It has state for this layer, so the reference needs some.
+                self.build_the_reference()
             self.frozen.add(layer)
             self.model.layers[layer].trainable = False
         self.mode = mode
@@ -141,13 +143,13 @@ class SlicePrograms(Machine):
             if overflows and self.recipe.scales_loss and step == 0:
                 targets[...] = np.nan
             self.model.train_on_batch(ids, targets)
-            self.step_the_twin(ids, targets)
+            self.step_the_reference(ids, targets)
 
-    def step_the_twin(self, ids, targets):
+    def step_the_reference(self, ids, targets):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((self.twin(ids) - targets) ** 2)
-        gradients = list(map(dense, tape.gradient(loss, self.twin.weights)))
-        self.build_the_twin()
+            loss = tf.reduce_mean((self.reference(ids) - targets) ** 2)
+        gradients = list(map(dense, tape.gradient(loss, self.reference.weights)))
+        self.build_the_reference()
         pairs = [
             (tf.constant(gradients[i][key]), v) for i, key, v in self.copies if i not in self.frozen
         ]
@@ -155,13 +157,13 @@ class SlicePrograms(Machine):
             self.on_the_copies(lambda: self.stock.apply_gradients(pairs))
 
     def on_the_copies(self, action):
-        weights = self.twin.get_weights()
+        weights = self.reference.get_weights()
         for i, key, copy in self.copies:
             copy.assign(weights[i][key])
         action()
         for i, key, copy in self.copies:
             weights[i][key] = copy.numpy()
-        self.twin.set_weights(weights)
+        self.reference.set_weights(weights)
 
     @stateful.precondition(lambda self: int(self.stock.iterations) and not self.frozen)
     @stateful.rule()
@@ -174,19 +176,21 @@ class SlicePrograms(Machine):
     @stateful.rule(i=WEIGHTS, key=KEYS, mode=ANY_MODE)
     def read(self, i, key, mode):
         view = tso.SliceVariable(self.model.weights[i], key)
-        assert_close(in_mode(mode, view.read_value)(), self.twin.get_weights()[i][key], TOLERANCE)
+        assert_close(
+            in_mode(mode, view.read_value)(), self.reference.get_weights()[i][key], TOLERANCE
+        )
 
     @stateful.rule(i=WEIGHTS, key=KEYS, mode=ANY_MODE, seed=SEEDS, add=st.booleans())
     def write(self, i, key, mode, seed, add):
-        view, weights = tso.SliceVariable(self.model.weights[i], key), self.twin.get_weights()
+        view, weights = tso.SliceVariable(self.model.weights[i], key), self.reference.get_weights()
         value = random(view.shape, seed, np.float64)
         in_mode(mode, lambda: (view.assign_add if add else view.assign)(value))()
         weights[i][key] = value + add * weights[i][key]
-        self.twin.set_weights(weights)
+        self.reference.set_weights(weights)
 
     @stateful.rule(i=WEIGHTS, seed=SEEDS)
     def assign_a_whole_weight(self, i, seed):
-        for model in (self.model, self.twin):
+        for model in (self.model, self.reference):
             model.weights[i].assign(random(model.weights[i].shape, seed, np.float64))
 
     @stateful.rule(
@@ -199,7 +203,7 @@ class SlicePrograms(Machine):
         """Each read either counts towards the loss, or is discarded."""
         if i in self.frozen:
             return
-        parent, values = self.model.weights[i], self.twin.get_weights()[i]
+        parent, values = self.model.weights[i], self.reference.get_weights()[i]
         views = [tso.SliceVariable(parent, key) for key, _ in reads]
 
         def gradients():
@@ -237,7 +241,9 @@ class SlicePrograms(Machine):
 
     def compare(self):
         """Runs only at the end, since looking would catch up what was deferred."""
-        for actual, expected in zip(self.model.get_weights(), self.twin.get_weights(), strict=True):
+        for actual, expected in zip(
+            self.model.get_weights(), self.reference.get_weights(), strict=True
+        ):
             assert_close(actual, expected, TOLERANCE)
 
 

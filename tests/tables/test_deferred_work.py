@@ -33,7 +33,7 @@ STOCK = {
 
 
 def pair(kind, rows=200):
-    """Our layer and optimizer, and their dense twins."""
+    """Our layer and optimizer, and the same under a dense step."""
     for layer, make in [(tso.layers.Embedding, OPTIMIZERS), (keras.layers.Embedding, STOCK)]:
         made, optimizer = embedding(random((rows, 3)), layer), make[kind]()
         optimizer.build(made.weights)

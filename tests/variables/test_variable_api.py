@@ -322,14 +322,14 @@ def test_a_copy_of_a_slice_has_a_parent_of_its_own(duplicate, moving):
     view = tso.SliceVariable(
         tf.Variable(tf.zeros([3])), tf.Variable([0, 1]) if moving else np.s_[:2]
     )
-    twin, bump = duplicate(view), tf.function(lambda x: x.assign_add(tf.ones([2])))
-    bump(view), bump(twin), bump(twin)
-    assert (view.numpy().tolist(), twin.numpy().tolist()) == ([1, 1], [2, 2])
+    other, bump = duplicate(view), tf.function(lambda x: x.assign_add(tf.ones([2])))
+    bump(view), bump(other), bump(other)
+    assert (view.numpy().tolist(), other.numpy().tolist()) == ([1, 1], [2, 2])
 
 
 @pytest.mark.parametrize("duplicate", [through_pickle, copy.deepcopy])
 def test_a_copy_of_a_weight_with_its_slices_keeps_them_together(duplicate):
     weight = keras.Variable(np.zeros(3, np.float32))
-    twin, view = duplicate([weight, tso.SliceVariable(weight, 1)])
+    other, view = duplicate([weight, tso.SliceVariable(weight, 1)])
     view.assign(5)
-    assert (weight.numpy().tolist(), twin.numpy().tolist()) == ([0, 0, 0], [0, 5, 0])
+    assert (weight.numpy().tolist(), other.numpy().tolist()) == ([0, 0, 0], [0, 5, 0])

@@ -88,7 +88,7 @@ def so_far() -> Sequence[tf.Tensor]:
 def failure() -> tf.Tensor | None:
     """Inside `raised_last`, whether a check has failed. Our writes must then change nothing."""
     kept = (tf_names.kept_by_graph("failure", graph) for graph in tf_names.enclosing_graphs())
-    return next((failed for one in kept for failed in one.values()), None)
+    return next((one["failed"] for one in kept if one), None)
 
 
 @contextlib.contextmanager
@@ -101,24 +101,27 @@ def raised_last(counters: Iterable[tf.Variable], others: Iterable[tf.Variable]) 
         others: The variables that our own ops write. Those ops look at `failure`.
     """
     calls, kept = tf_names.kept_by_graph("check calls"), tf_names.kept_by_graph("failure")
-    checks = [check for check, _ in calls.values()]
+    is_outermost, checks = not kept, [check for check, _ in calls.values()]
     for op, (_, no_ids) in calls.items():
         tf_names.replace_input(op, 1, no_ids)
     calls.clear()
-    failed = kept["failed"] = tf.reduce_any([*so_far(), *(check.fails() for check in checks)])
+    outer = [] if (earlier := failure()) is None else [earlier]
+    failed = tf.reduce_any([*outer, *so_far(), *(check.fails() for check in checks)])
+    kept["failed"], kept["checks"] = failed, kept.get("checks", []) + checks
     before = [(counter, _value(counter)) for counter in counters]
     try:
         yield
     finally:
-        kept.clear()
         for counter, old in before:
-            new = tf.where(failed, old, _value(counter))
+            new = tf.where(kept["failed"], old, _value(counter))
             tf.raw_ops.AssignVariableOp(resource=counter.handle, value=new)
-        written = [*(counter for counter, _ in before), *others]
-        after = [_value(variable) for variable in written if not variable.dtype.is_complex]
-        for check in checks:
-            after = [check.call(after)]
-            wait_for(tf.not_equal(after[0][0], 0))
+        if is_outermost:  # A wrapper's scope is around that of its inner optimizer.
+            written = [*(counter for counter, _ in before), *others]
+            after = [_value(variable) for variable in written if not variable.dtype.is_complex]
+            for check in kept["checks"]:
+                after = [check.call(after)]
+                wait_for(tf.not_equal(after[0][0], 0))
+            kept.clear()
 
 
 def _value(variable: tf.Variable) -> tf.Tensor:

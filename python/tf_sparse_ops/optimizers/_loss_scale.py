@@ -9,14 +9,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops._backends import assertions
 from tf_sparse_ops._backends.dtypes import to_reals
-from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._private import keras_names, model_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops.optimizers._base import register
 from tf_sparse_ops.optimizers._saving.keeping import KeepsState
 from tf_sparse_ops.optimizers._slice_optimizer import SliceOptimizer
+from tf_sparse_ops.optimizers._step.step import after_checks
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 _OWN_VARIABLES = 4  # Two that every optimizer has, and then the step counter and the scale.
@@ -73,17 +75,18 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         trainable_variables: Sequence[AnyVariable] | None = None,
     ) -> None:
         """Unscales and applies the gradients if they are finite, and adapts the scale."""
-        inner = self.inner_optimizer
-        if not isinstance(inner, SliceOptimizer) or len(grads) == 0:
-            super().apply(grads, trainable_variables)
+        if len(grads) == 0:
             return
         if not self.built and trainable_variables is not None:
             with keras.name_scope(self.name, caller=self):
                 self.build(trainable_variables)
-        # A look at the gradients of whole weights would keep them in the graph.
-        parts, variables, checks = inner._cut(grads, trainable_variables)
-        with tf.control_dependencies([tf.group(checks)]):
-            super().apply(parts, variables)
+        inner, variables = self.inner_optimizer, trainable_variables
+        checks: list[tf.Tensor] = []
+        if isinstance(inner, SliceOptimizer):
+            # A look at the gradients of whole weights would keep them in the graph.
+            grads, variables, checks = inner._cut(grads, variables)
+        with after_checks(self, checks, variables or model_names.built_for(self)):
+            super().apply(grads, variables)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Multiplies by the scale."""
@@ -103,6 +106,8 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             return None if grad is None else to_reals(tf.convert_to_tensor(grad))
 
         finite = super().check_finite([values(grad) for grad in grads])
+        if (failed := assertions.failure()) is not None:
+            finite &= ~failed
         context = tf.distribute.get_replica_context()
         if context is None or context.num_replicas_in_sync == 1:
             return finite

@@ -10,10 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops._backends import assertions, backend_for
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._private import keras_names, tf_names, trackables, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.pairing import Weight
 from tf_sparse_ops.optimizers._base import FusedOptimizer, inherit_exclusions, register
@@ -23,6 +25,7 @@ from tf_sparse_ops.optimizers._saving.keeping import KeepsState
 from tf_sparse_ops.optimizers._slices.float32 import Copies
 from tf_sparse_ops.optimizers._slices.plan import Cut, Plan
 from tf_sparse_ops.optimizers._step import refusals
+from tf_sparse_ops.optimizers._step.step import after_checks
 from tf_sparse_ops.optimizers._step.trained import target_of
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
@@ -131,8 +134,22 @@ class SliceOptimizer(Wrapper, KeepsState):
     ) -> None:
         """Takes gradients for whole weights, and passes on the parts that are trained."""
         parts, variables, checks = self._cut(grads, trainable_variables)
-        with tf.control_dependencies([tf.group(checks)]), self._plan.copies.updating():
-            self.inner_optimizer.apply(*self._plan.copies.widened(parts, variables))
+        copies = self._plan.copies
+
+        def update(parts: Sequence[TapeGradient | None]) -> None:
+            with copies.updating():
+                self.inner_optimizer.apply(*copies.widened(parts, variables))
+
+        def update_in_branch() -> None:  # Keras needs gradients of the graph that it runs in.
+            update([None if part is None else tf.identity(part) for part in parts])
+
+        with after_checks(self, checks, variables):
+            failed = assertions.failure()
+            if failed is None or all(isinstance(one, FusedOptimizer) for one in innermost(self)):
+                update(parts)
+            else:  # A stock optimizer would not look whether a check has failed.
+                places = list(map(access.place_of, variables))
+                backend_for().run_if(~failed, update_in_branch, places)
 
     def _cut(
         self, grads: Sequence[TapeGradient | None], weights: Sequence[AnyVariable] | None

@@ -85,6 +85,21 @@ class Feature:
         """Completes the work that it has deferred."""
 
 
+def after_checks(
+    optimizer: Optimizer,
+    checks: Sequence[Op],
+    weights: Sequence[AnyVariable],
+    counters: Sequence[AnyVariable] = (),
+) -> contextlib.AbstractContextManager[object]:
+    """`Backend.after_checks`, for a scope that writes `weights` and the state of `optimizer`."""
+    state, calls = optimizer.variables, OptimizerState(optimizer).calls
+    return _backends.backend_for(access.place_of(calls)).after_checks(
+        checks,
+        map(replicas.local, itertools.chain((v for v in state if v.ndim == 0), counters)),
+        map(replicas.local, itertools.chain(state, map(weight_of, weights))),
+    )
+
+
 @dataclasses.dataclass
 class Step:
     """Checks the gradients, sums them over the replicas, and runs the rule on them.
@@ -122,7 +137,8 @@ class Step:
             self.checks += one.checks()  # A kernel checks too, but other writes may come before it.
 
         counter = OptimizerState(self.optimizer).calls
-        with self._after_checks():
+        weights = [one.variable for one in self.inputs]
+        with after_checks(self.optimizer, self.checks, weights, self.counters):
             calls, per_update = replicas.read(counter), self.optimizer.gradient_accumulation_steps
             self.iterations = calls // per_update if per_update else calls
             self.is_update = tf.equal((calls + 1) % per_update, 0) if per_update else True
@@ -137,15 +153,6 @@ class Step:
                 for feature in self.features:
                     feature.after_step(self)
             replicas.local(counter).assign_add(1, read_value=False)
-
-    def _after_checks(self) -> contextlib.AbstractContextManager[object]:
-        state = self.optimizer.variables
-        counters = itertools.chain((v for v in state if v.ndim == 0), self.counters)
-        others = itertools.chain(state, (weight_of(one.variable) for one in self.inputs))
-        backend = _backends.backend_for(access.place_of(OptimizerState(self.optimizer).calls))
-        return backend.after_checks(
-            self.checks, *(map(replicas.local, x) for x in (counters, others))
-        )
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[Callable[[Sequence[Input]], None]]:
