@@ -56,3 +56,20 @@ def test_a_key_without_a_row_does_not_count_in_a_mean():
     layer = tso.layers.DynamicEmbedding(4, 1, combiner="mean")
     layer.insert([7, 8], [[2.0], [4.0]])
     assert layer(np.array([[7, 8, 9], [9, 9, 9]])).numpy().tolist() == [[3], [0]]
+
+
+@pytest.mark.parametrize("ids", [[[0, 0]], np.zeros((0, 2))], ids=["padding", "empty"])
+def test_a_batch_without_an_id_that_counts_decays_no_row_of_a_slice(run, ids):
+    layer = tso.layers.EmbeddingBag(4, 1, mask_zero=True, embeddings_initializer="ones")
+    layer.build()
+    part = tso.SliceVariable(layer.embeddings, np.s_[1:], sparse_gradient=True)
+    optimizer = tso.optimizers.SliceOptimizer(tso.optimizers.AdamW(0.5, 0.5), [part])
+
+    def scaled_step():  # The product makes it an ordinary `tf.IndexedSlices`, with no rows.
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(tf.constant(ids, tf.int64)))
+        rows = tape.gradient(loss, layer.embeddings)
+        optimizer.apply([tf.IndexedSlices(rows.values * 2, rows.indices)], [layer.embeddings])
+
+    run(scaled_step)()
+    assert (layer.get_weights()[0] == 1).all()

@@ -56,6 +56,10 @@ def cut(
     """
     terms = terms_of(gradient)
     found = [_as_piece(term, region) for term in terms.meeting(region)]
+    found = [term for term in found if not (isinstance(term, Piece) and term.region.is_empty)]
+    if sparse and not found:  # Dense zeros would make an optimizer decay every row.
+        no_rows = tf.zeros([0, *region.shape[1:]], _dtype_of(terms.all[0]))
+        return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), as_shape(region.shape))
     rows = [term for term in found if isinstance(term, Piece) and _lists_rows(term.region)]
     if rows and len(rows) == len(found):
         if sparse:
@@ -81,8 +85,6 @@ def _part_of(
     term: Piece | tf.Tensor, region: Region, weight: AnyVariable | None, parts: int
 ) -> tf.Tensor:
     if isinstance(term, Piece):
-        if term.region.is_empty:
-            return _zeros(term, region)
         return transfers.transfer(term.values, term.region, region)
     solver = Solver()
     values = solver.region_of(term, region) if parts <= _MOST_PARTS else None
@@ -119,13 +121,16 @@ def _why_whole(tensor: tf.Tensor) -> Cost | None:
     )
 
 
+def _dtype_of(term: Term) -> tf.DType:
+    return (term.values if isinstance(term, Piece) else term).dtype
+
+
 def _zeros(like: Term, region: Region) -> tf.Tensor:
-    dtype = (like.values if isinstance(like, Piece) else like).dtype
-    return reshape(tf.zeros(as_shape(region.op_shape()), dtype), region.shape)
+    return reshape(tf.zeros(as_shape(region.op_shape()), _dtype_of(like)), region.shape)
 
 
 def _lists_rows(region: Region) -> bool:
-    return region.index_axes == (0,) and not region.is_empty and not region.is_static
+    return region.index_axes == (0,) and not region.is_static
 
 
 def _rows_in(pieces: list[Piece], region: Region) -> tf.IndexedSlices:

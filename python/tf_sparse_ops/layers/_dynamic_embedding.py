@@ -243,7 +243,7 @@ class DynamicEmbedding(keras.layers.Layer):
     def items(self) -> tuple[np.ndarray, np.ndarray]:
         """The keys, as int64, and their values. Key `i` has row `i` of `embeddings`."""
         keys, size = self._keys, self.size
-        values = np.array(self.embeddings.value[:size])
+        values = self.embeddings.value[:size].numpy()
         return keys.read_words(keys.layout.table.keys + np.arange(size)), values
 
     def rows_of(self, keys: Value) -> tf.Tensor:
