@@ -89,3 +89,24 @@ def test_weights_in_other_bags_than_their_ids_raise(cpu, run):
     ids, weights = tf.ragged.constant([[1, 2], [3]]), tf.ragged.constant([[1.0], [2.0, 3.0]])
     with pytest.raises(tf.errors.InvalidArgumentError, match="at the places where ids has one"):
         run(lambda ids, weights: layer(ids, weights))(ids, weights)
+
+
+def test_keys_that_do_not_fit_leave_a_table_with_a_dense_gradient_whole():
+    layer, optimizer = L.DynamicEmbedding(3, 4, evict=None), tso.optimizers.Adam(0.1, use_ema=True)
+
+    @tf.function(jit_compile=True)
+    def step(keys):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(keys, training=True)) + tf.reduce_sum(layer.embeddings**2)
+        optimizer.apply([tape.gradient(loss, layer.embeddings)], [layer.embeddings])
+
+    layer.build()
+    step(tf.constant([1, 2]))
+    variables = [*layer.weights, *optimizer.variables]
+    before = [variable.numpy() for variable in variables]
+    with pytest.raises(
+        OUT_OF_RANGE, match=r"2 new keys, but there is room for 1 .* or let it evict"
+    ):
+        step(tf.constant([3, 4]))
+    for variable, value in zip(variables, before, strict=True):
+        assert_same_bits(variable.numpy(), value)

@@ -89,6 +89,7 @@ Status RunBags(const Call& call, bool dots, On& on) {
 // Fails for an id that is out of range. The inputs are a vector of ids, and two numbers: how many
 // of them are no padding, and the limit. The one result is a zero, which later writes depend on.
 // The text, if there is any, takes the place of the error's message. Further inputs are ignored.
+// For `check_text`, the first input holds the bytes of that message, or zeros if there is no error.
 inline Status RunCheck(const Call& call) {
   if (call.inputs.size() < 2 || call.results.size() != 1) {
     return InvalidArgument(call.action, " needs two inputs and one result.");
@@ -104,7 +105,12 @@ inline Status RunCheck(const Call& call) {
   zero[0] = 0;
   const int64_t count = Min(Max<int64_t>(numbers[0], 0), ids.Count());
   const Status status = cpu::CheckIds(ListOfIds(count, numbers[1]), ids.buffer);
-  return status.ok() || call.text.empty() ? status : InvalidArgument(call.text);
+  if (status.ok()) return status;
+  if (call.action == "check_text") {
+    const std::string_view bytes(ids.buffer.As<char>(), SizeOf(ids.buffer.dtype) * ids.Count());
+    return InvalidArgument(bytes.substr(0, bytes.find('\0')));
+  }
+  return call.text.empty() ? status : InvalidArgument(call.text);
 }
 
 // Runs the updates unless the last input, a vector of one number, says that a check has failed.
@@ -119,6 +125,8 @@ inline Status RunUpdatesUnless(const Call& call, const cpu::Threads& threads) {
 // The text lists the fields of a KeyMapSpec, and the one variable is the map. The first input is a
 // vector of one number: how many of the keys in the second are no padding, or for `take_renewed`
 // whether to release. The results are those of the op. `take_renewed` also tells how many are left.
+// If the keys do not fit, `admit_keys` admits none and does not fail. It writes the message into
+// its last result but one, which otherwise holds zeros, for `check_text` to raise.
 inline Status RunKeyMap(const Call& call, const cpu::Threads& threads) {
   cpu::KeyMapSpec spec;
   const int fields =
@@ -126,13 +134,13 @@ inline Status RunKeyMap(const Call& call, const cpu::Threads& threads) {
                   "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64, &spec.capacity,
                   &spec.waiting, &spec.min_count, &spec.evict, &spec.hold, &spec.grace);
   const bool finds = call.action == "find_keys", admits = call.action == "admit_keys";
-  const size_t inputs = finds || admits ? 2 : 1, results = finds ? 1 : 3 + admits;
+  const size_t inputs = finds || admits ? 2 : 1, results = finds ? 1 : admits ? 5 : 3;
   if (fields != 6 || call.variables.size() != 1 || call.inputs.size() < inputs ||
       call.results.size() != results) {
     return InvalidArgument(call.action, " needs six numbers, one variable, ", inputs,
                            " inputs and ", results, " results.");
   }
-  cpu::Words state, in[2], out[4];
+  cpu::Words state, in[2], out[5];
   cpu::KeyMap map;
   TSO_RETURN_IF_ERROR(cpu::Words::Of("key_map", call.variables[0], &state));
   for (size_t i = 0; i < inputs; ++i) {
@@ -143,15 +151,21 @@ inline Status RunKeyMap(const Call& call, const cpu::Threads& threads) {
   }
   const cpu::Words rows = out[!finds], last = out[results - 1];
   if (in[0].count != 1 || (!finds && last.count != 1) ||
-      (inputs == 2 && rows.count != in[1].count) || (admits && out[2].count != rows.count)) {
+      (inputs == 2 && rows.count != in[1].count) ||
+      (admits && (out[2].count != rows.count || out[3].count == 0))) {
     return InvalidArgument("The arrays of ", call.action, " do not have the sizes that it needs.");
   }
   TSO_RETURN_IF_ERROR(finds ? Status{} : call.CheckInPlace());
   TSO_RETURN_IF_ERROR(map.Open(spec, state));
   const cpu::Words keys{in[1].data, Min(Max<int64_t>(in[0][0], 0), in[1].count)};
   std::fill(rows.data + keys.count, rows.data + rows.count, -1);
-  if (admits) return map.Admit(keys, rows, out[2], last.data, threads);
-  if (finds) {
+  if (admits) {
+    last[0] = 0;
+    std::fill_n(out[3].data, out[3].count, 0);
+    const Status status = map.Admit(keys, rows, out[2], last.data, threads);
+    status.message.copy(reinterpret_cast<char*>(out[3].data), 8 * out[3].count);
+    if (!status.ok()) std::fill_n(rows.data, rows.count, -1);
+  } else if (finds) {
     map.Find(keys, rows, threads);
   } else {
     map.TakeRenewed(rows, in[0][0]);
@@ -168,7 +182,7 @@ Status Run(const Call& call, On& on) {
   if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
   if constexpr (std::is_same_v<On, const cpu::Threads>) {
     if (call.action == "update_unless") return RunUpdatesUnless(call, on);
-    if (call.action == "check_ids") return RunCheck(call);
+    if (FindWord("check_ids check_text", call.action) >= 0) return RunCheck(call);
     if (FindWord("find_keys admit_keys take_renewed", call.action) >= 0) return RunKeyMap(call, on);
   }
   return InvalidArgument("There is no action \"", call.action, "\".");

@@ -29,12 +29,13 @@ class _Check:
 
     ids: tf.Tensor
     limits: tf.Tensor
-    message: str
+    message: str = ""
+    action: str = "check_ids"
 
     def call(self, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
         """A vector that holds a zero, or an error. The call runs once `after` is computed."""
         (zero,) = stablehlo.call(
-            "check_ids",
+            self.action,
             self.message,
             [],
             [self.ids, self.limits, *after],
@@ -67,8 +68,16 @@ def require(condition: tf.Tensor, message: str) -> Op:
 
 def ids_are_below(ids: tf.Tensor, count_and_size: tf.Tensor, message: str = "") -> tf.Tensor:
     """Under XLA, a False, after an error if one of the first `count` ids is not below `size`."""
-    check, no_ids = _Check(ids, count_and_size, message), tf.zeros([2], tf.int64)
-    zero = check.call()
+    return _make(_Check(ids, count_and_size, message))
+
+
+def raise_text(words: tf.Tensor) -> tf.Tensor:
+    """The same for a message whose bytes a kernel has written to `words`. Zeros mean no error."""
+    return _make(_Check(words, tf.ones([2], tf.int64), action="check_text"))
+
+
+def _make(check: _Check) -> tf.Tensor:
+    no_ids, zero = tf.zeros([2], tf.int64), check.call()
     tf_names.kept_by_graph("check calls")[zero.op] = check, no_ids
     wait_for(false := tf.not_equal(zero[0], 0))
     return false

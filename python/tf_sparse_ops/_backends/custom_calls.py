@@ -20,6 +20,7 @@ from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._private.aliases import Op, Value
 
 _ROWS_PER_PART = 512
+_MESSAGE_WORDS = 64
 
 
 def _whole(view: View) -> tf.Tensor:
@@ -143,12 +144,16 @@ class CustomCalls(Portable):
     def admit_keys(self, key_map: KeyMap, keys: tf.Tensor, policy: Policy) -> Admission:
         padded, count = id_padding.with_count(keys)
         size = (2, 0) if padded.shape[0] is None else padded.shape[0]
-        rows, fresh, due = self._on_keys(
-            "admit_keys", key_map, policy, [count, padded], [size, size, 1]
+        rows, fresh, error, due = self._on_keys(
+            "admit_keys", key_map, policy, [count, padded], [size, size, _MESSAGE_WORDS, 1]
         )
+        assertions.raise_text(error)
         return Admission(_like(keys, rows), due[0], fresh, (padded, rows))
 
     def take_renewed(self, key_map: KeyMap, release: Value, visit: Callable[[Ids], object]) -> None:
+        failed = assertions.failure()
+        release = release if failed is None else tf.logical_and(release, ~failed)
+
         def take(size: int) -> tuple[tf.Tensor, tf.Tensor]:
             inputs = [tf.cast([release], tf.int64)]
             rows, left = self._on_keys("take_renewed", key_map, Policy(), inputs, [size, 1])
@@ -159,7 +164,7 @@ class CustomCalls(Portable):
             visit(Ids(rows, skips_bad_ids=True))
             return [left]
 
-        left, failed = take(0)[1], assertions.failure()
+        left = take(0)[1]
         left = left if failed is None else tf.where(failed, tf.zeros_like(left), left)
         tf.while_loop(lambda left: left > 0, part, [left])
 
