@@ -110,3 +110,20 @@ def test_keys_that_do_not_fit_leave_a_table_with_a_dense_gradient_whole():
         step(tf.constant([3, 4]))
     for variable, value in zip(variables, before, strict=True):
         assert_same_bits(variable.numpy(), value)
+
+
+@pytest.mark.parametrize("family", [keras, tso], ids=["stock", "ours"])
+def test_a_step_whose_dense_gradient_raises_decays_nothing_and_is_not_counted(family):
+    table = tf.Variable(tf.ones([4, 2]))
+    rows = tso.SliceVariable(table, np.s_[1:])
+    optimizer = tso.optimizers.SliceOptimizer(family.optimizers.AdamW(0.1, 0.5), [rows])
+
+    @tf.function
+    def step(ids):
+        slow = tf.reduce_sum(tf.linalg.matmul(*[tf.zeros([500, 500]) + float(ids[0])] * 2))
+        late_ids = ids + tf.cast(slow, tf.int32)  # By then, whatever need not wait has run.
+        optimizer.apply([tf.gather(tf.ones([4, 2]), late_ids)], [table])
+
+    with pytest.raises(OUT_OF_RANGE):
+        step(tf.constant([0, 1, 2, 4]))
+    assert ((table.numpy() == 1).all(), optimizer.iterations.numpy()) == (True, 0)

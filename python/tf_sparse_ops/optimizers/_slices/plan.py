@@ -135,10 +135,9 @@ class Plan:
                 continue
             grad = _checked(given, weight, own[0].device, checks)
             table_costs.check(weight, grad, is_sliced=True)
-            cuts = [part._cut(grad, len(own)) for part in own]
-            parts += cuts
-            if not isinstance(grad, tf.IndexedSlices) and not grad.shape.is_fully_defined():
-                checks += [cut for cut in cuts if isinstance(cut, tf.Tensor)]  # They check it.
+            parts += [part._cut(grad, len(own)) for part in own]
+        # A stock optimizer would apply its weight decay even if computing a gradient raises.
+        checks += [part for part in parts if isinstance(part, tf.Tensor)]
         return parts, variables, checks
 
 

@@ -36,10 +36,7 @@ class Input:
     gradient: Gradient
 
     def checks(self) -> list[tf.Tensor]:
-        """The ops that raise if the gradient turns out not to fit."""
-        is_known = isinstance(self.given, tf.Tensor) and self.given.shape.is_fully_defined()
-        if self.gradient.ids is None and is_known:
-            return []
+        """The ops that raise if the gradient cannot be computed, or turns out not to fit."""
         target = self.trained.variable
         return self.gradient.checks(target.shape, replicas.local(target).device)
 
