@@ -70,11 +70,10 @@ def sgd_step(tables):
 
 def test_all_tables_of_a_step_take_one_call(xla_backend):
     step, _ = sgd_step([tf.Variable(tf.zeros([3, 2])) for _ in range(4)])
-    ops = step.get_concrete_function().graph.get_operations()
-    modules = [op.get_attr("module") for op in ops if op.type == "XlaCallModule"]
-    updates = [module for module in modules if b'action = "check_ids"' not in module]
-    expected = (1, 0) if xla_backend == "kernels" else (0, 4)
-    assert (len(updates), op_types(step).count("XlaScatter")) == expected
+    types = op_types(step)
+    # One call asks whether a check of the ids fails, and one raises if it does.
+    expected = (3, 0) if xla_backend == "kernels" else (0, 4)
+    assert (types.count("XlaCallModule"), types.count("XlaScatter")) == expected
 
 
 def test_a_wrong_length_raises(xla_backend):

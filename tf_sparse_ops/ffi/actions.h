@@ -2,6 +2,7 @@
 // XLA.
 #pragma once
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 
@@ -86,31 +87,42 @@ Status RunBags(const Call& call, bool dots, On& on) {
   return result.Count() == 0 ? Status{} : Pool(job, on);
 }
 
-// Fails for an id that is out of range. The inputs are a vector of ids, and two numbers: how many
-// of them are no padding, and the limit. The one result is a zero, which later writes depend on.
-// The text, if there is any, takes the place of the error's message. Further inputs are ignored.
-// For `check_text`, the first input holds the bytes of that message, or zeros if there is no error.
-inline Status RunCheck(const Call& call) {
-  if (call.inputs.size() < 2 || call.results.size() != 1) {
-    return InvalidArgument(call.action, " needs two inputs and one result.");
+// The text has a line for each check, and each check has two inputs: a vector of ids, and two
+// numbers, which say how many of those are no padding and what the limit is. Further inputs are
+// ignored. The line says what to raise for an id that is out of range:
+//   ids    the error that names the id;
+//   text   the bytes of the first input, which holds zeros if there is no error;
+// and any other line is itself the message. The one result tells whether a check has failed, which
+// only the action `any_fails` lives to report.
+inline Status RunChecks(const Call& call) {
+  cpu::Words numbers, fails;
+  const size_t checks = std::count(call.text.begin(), call.text.end(), '\n');
+  if (call.inputs.size() < 2 * checks || call.results.size() != 1) {
+    return InvalidArgument(call.action, " needs two inputs for each line, and one result.");
   }
-  const Array& ids = call.inputs[0];
-  cpu::Words numbers, zero;
-  TSO_RETURN_IF_ERROR(CheckIsIds("indices", ids.buffer.dtype));
-  TSO_RETURN_IF_ERROR(cpu::Words::Of("An input", call.inputs[1], &numbers));
-  TSO_RETURN_IF_ERROR(cpu::Words::Of("A result", call.results[0], &zero));
-  if (numbers.count != 2 || numbers[1] < 0 || zero.count != 1) {
-    return InvalidArgument("The arrays of ", call.action, " do not have the sizes that it needs.");
-  }
-  zero[0] = 0;
-  const int64_t count = Min(Max<int64_t>(numbers[0], 0), ids.Count());
-  const Status status = cpu::CheckIds(ListOfIds(count, numbers[1]), ids.buffer);
-  if (status.ok()) return status;
-  if (call.action == "check_text") {
+  TSO_RETURN_IF_ERROR(cpu::Words::Of("A result", call.results[0], &fails));
+  if (fails.count != 1) return InvalidArgument("The result must hold one number.");
+  fails[0] = 0;
+  std::string_view text = call.text;
+  for (size_t i = 0; i < checks; ++i) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(line.size() + 1);
+    const Array& ids = call.inputs[2 * i];
+    TSO_RETURN_IF_ERROR(CheckIsIds("indices", ids.buffer.dtype));
+    TSO_RETURN_IF_ERROR(cpu::Words::Of("An input", call.inputs[2 * i + 1], &numbers));
+    if (numbers.count != 2 || numbers[1] < 0) {
+      return InvalidArgument("A check needs a count, and a limit that is not negative.");
+    }
+    const int64_t count = Min(Max<int64_t>(numbers[0], 0), ids.Count());
+    const Status status = cpu::CheckIds(ListOfIds(count, numbers[1]), ids.buffer);
+    if (status.ok()) continue;
+    fails[0] = 1;
+    if (call.action == "any_fails") break;
+    if (line != "text") return line == "ids" ? status : InvalidArgument(line);
     const std::string_view bytes(ids.buffer.As<char>(), SizeOf(ids.buffer.dtype) * ids.Count());
     return InvalidArgument(bytes.substr(0, bytes.find('\0')));
   }
-  return call.text.empty() ? status : InvalidArgument(call.text);
+  return {};
 }
 
 // Runs the updates unless the last input, a vector of one number, says that a check has failed.
@@ -126,7 +138,7 @@ inline Status RunUpdatesUnless(const Call& call, const cpu::Threads& threads) {
 // vector of one number: how many of the keys in the second are no padding, or for `take_renewed`
 // whether to release. The results are those of the op. `take_renewed` also tells how many are left.
 // If the keys do not fit, `admit_keys` admits none and does not fail. It writes the message into
-// its last result but one, which otherwise holds zeros, for `check_text` to raise.
+// its last result but one, which otherwise holds zeros, for `check` to raise.
 inline Status RunKeyMap(const Call& call, const cpu::Threads& threads) {
   cpu::KeyMapSpec spec;
   const int fields =
@@ -182,7 +194,7 @@ Status Run(const Call& call, On& on) {
   if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
   if constexpr (std::is_same_v<On, const cpu::Threads>) {
     if (call.action == "update_unless") return RunUpdatesUnless(call, on);
-    if (FindWord("check_ids check_text", call.action) >= 0) return RunCheck(call);
+    if (FindWord("check any_fails", call.action) >= 0) return RunChecks(call);
     if (FindWord("find_keys admit_keys take_renewed", call.action) >= 0) return RunKeyMap(call, on);
   }
   return InvalidArgument("There is no action \"", call.action, "\".");

@@ -29,28 +29,22 @@ class _Check:
 
     ids: tf.Tensor
     limits: tf.Tensor
-    message: str = ""
-    action: str = "check_ids"
+    line: str  # What `RunChecks` in ffi/actions.h raises if it fails.
 
-    def call(self, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
-        """A vector that holds a zero, or an error. The call runs once `after` is computed."""
-        (zero,) = stablehlo.call(
-            self.action,
-            self.message,
-            [],
-            [self.ids, self.limits, *after],
-            platform="CPU",
-            writes=False,
-            outputs=[(tf.int64, [1])],
-            always_runs=True,
-        )
-        return zero
 
-    def fails(self) -> tf.Tensor:
-        """Whether the call would raise."""
-        ids, (count, size) = tf.cast(self.ids, tf.int64), tf.unstack(self.limits, 2)
-        counts = tf.range(tf.size(ids, tf.int64)) < count
-        return tf.reduce_any(counts & ((ids < 0) | (ids >= size)))
+def _call(action: str, checks: Sequence[_Check], after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+    """1 if a check fails and else 0, once `after` is computed. The action "check" raises."""
+    (fails,) = stablehlo.call(
+        action,
+        "".join(f"{check.line}\n" for check in checks),
+        [],
+        [*(x for check in checks for x in (check.ids, check.limits)), *after],
+        platform="CPU",
+        writes=False,
+        outputs=[(tf.int64, [1])],
+        always_runs=action == "check",
+    )
+    return tf.reshape(fails, [])
 
 
 def are_compiled(device: str = "") -> bool:
@@ -66,21 +60,51 @@ def require(condition: tf.Tensor, message: str) -> Op:
         return tf.group(tf.raw_ops.Assert(condition=condition, data=[message]) or [])
 
 
-def ids_are_below(ids: tf.Tensor, count_and_size: tf.Tensor, message: str = "") -> tf.Tensor:
-    """Under XLA, a False, after an error if one of the first `count` ids is not below `size`."""
-    return _make(_Check(ids, count_and_size, message))
+def ids_are_below(ids: tf.Tensor, count_and_size: tf.Tensor, message: str = "ids") -> Op:
+    """Under XLA, raises if one of the first `count` ids is not below `size`.
+
+    It returns a zero that follows the check, or None inside `collecting`.
+    """
+    check, calls = _Check(ids, count_and_size, message), tf_names.kept_by_graph("check calls")
+    if tf_names.kept_by_graph("collecting"):
+        calls[id(check)] = check, None, None
+        return None
+    no_ids, zero = tf.zeros([2], tf.int64), _call("check", [check])
+    calls[id(check)] = check, zero.op.inputs[0].op, no_ids
+    wait_for(tf.not_equal(zero, 0))
+    return zero
 
 
-def raise_text(words: tf.Tensor) -> tf.Tensor:
+def raise_text(words: tf.Tensor) -> None:
     """The same for a message whose bytes a kernel has written to `words`. Zeros mean no error."""
-    return _make(_Check(words, tf.ones([2], tf.int64), action="check_text"))
+    ids_are_below(words, tf.ones([2], tf.int64), "text")
 
 
-def _make(check: _Check) -> tf.Tensor:
-    no_ids, zero = tf.zeros([2], tf.int64), check.call()
-    tf_names.kept_by_graph("check calls")[zero.op] = check, no_ids
-    wait_for(false := tf.not_equal(zero[0], 0))
-    return false
+@contextlib.contextmanager
+def collecting() -> Iterator[None]:
+    """A scope around a step, whose checks get no calls of their own. They share two."""
+    if not are_compiled():
+        yield
+        return
+    kept, mark = tf_names.kept_by_graph("collecting"), object()
+    kept[mark] = True
+    try:
+        yield
+    finally:
+        del kept[mark]
+    is_last = not (kept or tf_names.kept_by_graph("failure"))
+    if is_last and (checks := _take_checks()):  # `raised_last` has not taken these.
+        wait_for(tf.not_equal(_call("check", checks), 0))
+
+
+def _take_checks() -> list[_Check]:
+    """The checks so far in this graph. Any calls that they have are made to look at no ids."""
+    calls = tf_names.kept_by_graph("check calls")
+    taken = [calls.pop(number) for number in list(calls)]
+    for _, op, no_ids in taken:
+        if op is not None:
+            tf_names.replace_input(op, 1, no_ids)
+    return [check for check, _, _ in taken]
 
 
 def wait_for(false: tf.Tensor) -> None:
@@ -109,13 +133,13 @@ def raised_last(counters: Iterable[tf.Variable], others: Iterable[tf.Variable]) 
             get their old values back.
         others: The variables that our own ops write. Those ops look at `failure`.
     """
-    calls, kept = tf_names.kept_by_graph("check calls"), tf_names.kept_by_graph("failure")
-    is_outermost, checks = not kept, [check for check, _ in calls.values()]
-    for op, (_, no_ids) in calls.items():
-        tf_names.replace_input(op, 1, no_ids)
-    calls.clear()
-    outer = [] if (earlier := failure()) is None else [earlier]
-    failed = tf.reduce_any([*outer, *so_far(), *(check.fails() for check in checks)])
+    kept, checks = tf_names.kept_by_graph("failure"), _take_checks()
+    signs = [sign for sign in (failure(), *so_far()) if sign is not None]
+    signs += [tf.not_equal(_call("any_fails", checks), 0)] if checks else []
+    if not signs:
+        yield
+        return
+    is_outermost, failed = not kept, functools.reduce(tf.logical_or, signs)
     kept["failed"], kept["checks"] = failed, kept.get("checks", []) + checks
     before = [(counter, _value(counter)) for counter in counters]
     try:
@@ -127,9 +151,8 @@ def raised_last(counters: Iterable[tf.Variable], others: Iterable[tf.Variable]) 
         if is_outermost:  # A wrapper's scope is around that of its inner optimizer.
             written = [*(counter for counter, _ in before), *others]
             after = [_value(variable) for variable in written if not variable.dtype.is_complex]
-            for check in kept["checks"]:
-                after = [check.call(after)]
-                wait_for(tf.not_equal(after[0][0], 0))
+            if checks := kept["checks"] + _take_checks():
+                wait_for(tf.not_equal(_call("check", checks, after), 0))
             kept.clear()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import assertions, calls, id_padding, stablehlo
+from tf_sparse_ops._backends import assertions, calls, id_checks, id_padding, stablehlo
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import FLOAT_TYPES, arithmetic_type
 from tf_sparse_ops._backends.interface import WriteMode
@@ -80,12 +80,13 @@ class CustomCalls(Portable):
     def after_checks(
         self, checks: Sequence[Op], counters: Iterable[tf.Variable], others: Iterable[tf.Variable]
     ) -> contextlib.AbstractContextManager[object]:
-        # Ids that were checked in a branch or an inner function carry that check with them.
-        if ids := [one for one in checks if isinstance(one, tf.Tensor) and one.dtype.is_integer]:
-            assertions.wait_for(ordering.false_after(ids))
         stack = contextlib.ExitStack()
         stack.enter_context(super().after_checks(checks, counters, others))
-        if assertions.so_far() and self.platform == "CPU":
+        if self.platform == "CPU":
+            # Ids that were checked in a branch or an inner function carry that check with them.
+            ids = [one for one in checks if isinstance(one, tf.Tensor) and one.dtype.is_integer]
+            if ids := [one for one in ids if not id_checks.were_checked_here(one)]:
+                assertions.wait_for(ordering.false_after(ids))
             stack.enter_context(assertions.raised_last(counters, others))
         return stack
 

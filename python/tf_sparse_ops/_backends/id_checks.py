@@ -21,10 +21,17 @@ def under_xla(ids: tf.Tensor, size: int | tf.Tensor, device: str = "") -> tf.Ten
         return ids
     done = tf_names.kept_by_graph("checked ids")
     limit = size.ref() if isinstance(size, tf.Tensor) else size
-    if (ids.ref(), limit) not in done:
-        passed = ids + tf.cast(_check(tf.reshape(ids, [-1]), size), ids.dtype)
-        done[ids.ref(), limit] = done[passed.ref(), limit] = passed
-    return done[ids.ref(), limit]
+    if limit not in done.get(ids.ref(), {}):
+        zero = _check(ids if ids.shape.rank == 1 else tf.reshape(ids, [-1]), size)
+        passed = ids if zero is None else ids + tf.cast(zero, ids.dtype)
+        for one in (ids, passed):
+            done.setdefault(one.ref(), {})[limit] = passed
+    return done[ids.ref()][limit]
+
+
+def were_checked_here(ids: tf.Tensor) -> bool:
+    """Whether `under_xla` has checked `ids` in the graph that is being traced."""
+    return ids.ref() in tf_names.kept_by_graph("checked ids")
 
 
 def points_under_xla(points: tf.Tensor, sizes: tf.Tensor, device: str = "") -> tf.Tensor:
@@ -35,7 +42,11 @@ def points_under_xla(points: tf.Tensor, sizes: tf.Tensor, device: str = "") -> t
     return tf.stack([under_xla(column, sizes[axis], device) for axis, column in columns], -1)
 
 
-def _check(ids: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor:
+def _check(ids: tf.Tensor, size: int | tf.Tensor) -> tf.Tensor | None:
+    if not id_padding.is_needed(ids) and isinstance(size, int):
+        return assertions.ids_are_below(
+            id_padding.with_known_size(ids), tf.constant([ids.shape[0], size], tf.int64)
+        )
     fixed, count = id_padding.with_count(ids)
     numbers = tf.concat([count, tf.cast(tf.convert_to_tensor([size]), tf.int64)], 0)
     return assertions.ids_are_below(fixed, numbers)

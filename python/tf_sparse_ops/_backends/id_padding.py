@@ -145,10 +145,12 @@ def without_padding(
 def with_known_size(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
     """Tells XLA a size that TensorFlow knows, as it may after `tf.unique` of a constant."""
     size = tensor.shape[axis]
-    if size is None or not in_xla():
+    if size is None or not in_xla() or getattr(tensor, "_tso_has_known_size", False):
         return tensor
     if not tensor.dtype.is_floating:  # A shape may depend on ids, and 2.20 cannot evaluate `cut`.
-        return tf.gather(tensor, tf.range(size), axis=axis)
+        tensor = tf.gather(tensor, tf.range(size), axis=axis)
+        tensor._tso_has_known_size = tensor.shape.rank == 1
+        return tensor
 
     def cut(values: tf.Tensor) -> tf.Tensor:
         first = _stored(values, axis)[(slice(None),) * axis + (slice(size),)]

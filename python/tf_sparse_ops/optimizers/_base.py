@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_padding
+from tf_sparse_ops._backends import assertions, id_padding
 from tf_sparse_ops._backends.updates import Rule
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import plain_int
@@ -187,9 +187,10 @@ class FusedOptimizer(KeepsState, Continues):
             return
         refusals.check_overrides(self)
         pairs = self._pair(grads, trainable_variables)
-        inputs = [Input(v, given, self._find(v), form_of(given, v)) for given, v in pairs]
         self._state.was_traced |= not tf.executing_eagerly()
-        Step(self, self._state.features, inputs).run()
+        with assertions.collecting():
+            inputs = [Input(v, given, self._find(v), form_of(given, v)) for given, v in pairs]
+            Step(self, self._state.features, inputs).run()
 
     def _pair(
         self, grads: Sequence[TapeGradient | None], variables: Sequence[AnyVariable] | None

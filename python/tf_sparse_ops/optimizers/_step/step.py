@@ -92,6 +92,8 @@ def after_checks(
     counters: Sequence[AnyVariable] = (),
 ) -> contextlib.AbstractContextManager[object]:
     """`Backend.after_checks`, for a scope that writes `weights` and the state of `optimizer`."""
+    if tf.executing_eagerly():  # The checks have run.
+        return contextlib.nullcontext()
     state, calls = optimizer.variables, OptimizerState(optimizer).calls
     return _backends.backend_for(access.place_of(calls)).after_checks(
         checks,
