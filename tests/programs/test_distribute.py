@@ -127,7 +127,7 @@ def test_sparse_gradients_stay_sparse_between_replicas(mirrored):
 
 
 @pytest.mark.parametrize("sliced", [False, True])
-@pytest.mark.parametrize("inside", itertools.product([False, True], repeat=3), ids=str)
+@pytest.mark.parametrize("inside", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_any_mix_of_scopes_gives_one_update_on_every_copy_or_raises(mirrored, inside, sliced):
     variable_in, optimizer_in, call_in = inside
     with mirrored.scope() if variable_in else contextlib.nullcontext():

@@ -54,9 +54,10 @@ def test_every_op_has_a_kernel_for_every_dtype(device):
     for op in op_names():
         allowed = {a.name: a.allowed_values.list.type for a in op_def_registry.get(op).attr}
         attribute = next((name for name in ("T", "dtype", "Tindices") if name in allowed), None)
-        if attribute is None:
+        is_for_the_host = op.startswith(("KeyMap", "TensorHashRows"))  # One kernel for all dtypes.
+        if attribute is None or is_for_the_host:
             devices = [k.device_type for k in kernels.get_registered_kernels_for_op(op).kernel]
-            assert (device in devices) == (device == "CPU" or not op.startswith("KeyMap")), op
+            assert (device in devices) == (device == "CPU" or not is_for_the_host), op
             continue
         expected = {(attribute, dtype) for dtype in allowed[attribute]}
         assert expected, op
