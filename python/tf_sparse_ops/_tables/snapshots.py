@@ -20,7 +20,7 @@ _POSITION_SHIFT = 40  # A weight has fewer than 2^40 rows.
 
 def with_zeros_in(values: tf.Tensor, regions: Sequence[Region]) -> np.ndarray:
     """`values`, with zeros in some static regions."""
-    array = values.numpy() if regions else np.asarray(values)
+    array = np.asarray(values.numpy() if regions else values)  # `numpy` makes a copy.
     for region in regions:
         key: Key = (*map(slice, *region.bounds), ...)
         view = array[key]
