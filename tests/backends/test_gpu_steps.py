@@ -172,9 +172,21 @@ def is_made_on_the_host(tensor):
     return is_on_the_host(tensor.op, tensor.op.op_def.output_arg, tensor.value_index)
 
 
+def unused(graph):
+    """The ops that TensorFlow prunes, such as those of a gradient's form for stock optimizers."""
+    ops = set(graph.get_operations())
+    waiting = [*(x.op for x in graph.outputs), *(op for op in ops if op.op_def.is_stateful)]
+    while waiting:
+        if (op := waiting.pop()) in ops:
+            ops.remove(op)
+            waiting += [*(x.op for x in op.inputs), *op.control_inputs]
+    return ops
+
+
 def waits(graph):
     """Each tensor that an op needs on the host but finds on the GPU, and each op that waits."""
-    ops = [op for op in ops_with_branches(graph) if op.type != "Placeholder"]
+    pruned = unused(graph)
+    ops = [op for op in ops_with_branches(graph) if op.type != "Placeholder" and op not in pruned]
     inside = [op.name for op in ops if op.type.startswith(WAIT_INSIDE) and "CPU:0" not in op.device]
     return inside + [
         f"{tensor.name} for {op.name}"
