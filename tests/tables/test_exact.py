@@ -355,3 +355,20 @@ def test_quantizing_takes_the_present_rows():
     train(stepper(layer, tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact")), [([0], [[0.0]])] * 3)
     layer.quantize("int8")
     assert_close(layer(tf.constant([150])), [[0.857375] * 2], 1e-4)
+
+
+@pytest.mark.parametrize("kind", [tso.layers.Embedding, tso.layers.EmbeddingBag])
+def test_a_table_that_keras_builds_while_it_infers_shapes(kind):
+    class Towers(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = kind(5, 1, embeddings_initializer="ones")
+
+        def call(self, ids):
+            return tf.reshape(self.table(ids), [-1])
+
+    model = Towers()
+    model.compile(tso.optimizers.AdamW(0.1, 0.5, sparse_mode="exact"), "mse", run_eagerly=True)
+    model(np.array([[0]]))
+    model.train_on_batch(np.array([[0]]), np.zeros(1))
+    assert_close(model.get_weights()[0][4], [0.95], 1e-6)

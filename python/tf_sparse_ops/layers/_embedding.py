@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -9,12 +11,15 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import id_checks, id_ops
 from tf_sparse_ops._geometry.sizes import plain_int
-from tf_sparse_ops._private import keras_names, trackables
+from tf_sparse_ops._private import keras_names, tf_names, trackables
 from tf_sparse_ops._tables.table import Table, table_of
 
 
-def share_table(layer: keras.layers.Embedding) -> None:
-    """Lets an exact optimizer train the table of a layer that has just been built."""
+@contextlib.contextmanager
+def sharing_table(layer: keras.layers.Embedding) -> Iterator[None]:
+    """A scope around the stock `build`. It lets our optimizers find the table that it makes."""
+    with keras_names.making_variables_now(), tf_names.creation_scope():
+        yield
     # On parameter servers the stock lookup is used, since exact mode is refused there.
     asynchronous = isinstance(
         tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
@@ -50,8 +55,8 @@ class Embedding(keras.layers.Embedding):
         """Creates the table."""
         if self.built:
             return
-        super().build(input_shape)
-        share_table(self)
+        with sharing_table(self):
+            super().build(input_shape)
 
     def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
         """Quantizes the table, as the stock layer does."""

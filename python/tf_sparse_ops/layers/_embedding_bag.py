@@ -18,7 +18,7 @@ from tf_sparse_ops._private import keras_names, tf_names, trackables
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._variables import access, replicas
 from tf_sparse_ops.layers._bags import Batch, FlatBags, check_combiner, pooled_shape
-from tf_sparse_ops.layers._embedding import share_table
+from tf_sparse_ops.layers._embedding import sharing_table
 
 _NO_LORA = "A table in several shards cannot have a LoRA."
 
@@ -115,8 +115,8 @@ class EmbeddingBag(keras.layers.Embedding):
         if self.built:
             return
         if self.shards == 1:
-            super().build(ids_shape)
-            share_table(self)
+            with sharing_table(self):
+                super().build(ids_shape)
             return
         options = ("embeddings_regularizer", "embeddings_constraint", "quantization_config")
         self._parts = []
