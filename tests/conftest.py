@@ -1,4 +1,3 @@
-import gc
 import os
 import pathlib
 import sys
@@ -86,13 +85,6 @@ def _forbid_comparing_tensors_with_operators():
         for name in ("__eq__", "__ne__"):
             patch.setattr(tf.Tensor, name, guard(getattr(tf.Tensor, name)))
         yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _spare_the_collector():
-    """TensorFlow's caches grow to gigabytes, which each full collection would walk again."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -69,6 +69,16 @@ def assert_untouched_outside(after, before, key):
     assert_same_bits(np.asarray(after)[outside], before[outside])
 
 
+def transfer(old, new, route, folder):
+    """Saves the model `old` and loads it into `new`, by a weights file or else a checkpoint."""
+    if route == "weights":
+        old.save_weights(folder / "model.weights.h5")
+        new.load_weights(folder / "model.weights.h5")
+    else:
+        path = tf.train.Checkpoint(model=old).write(folder / "checkpoint")
+        tf.train.Checkpoint(model=new).read(path).expect_partial()
+
+
 def run_python(code, *args, **environment):
     """Runs `code` in a new process and returns what it printed."""
     result = subprocess.run(

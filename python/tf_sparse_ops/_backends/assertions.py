@@ -60,7 +60,9 @@ def require(condition: tf.Tensor, message: str) -> Op:
         return tf.group(tf.raw_ops.Assert(condition=condition, data=[message]) or [])
 
 
-def ids_are_below(ids: tf.Tensor, count_and_size: tf.Tensor, message: str = "ids") -> Op:
+def ids_are_below(
+    ids: tf.Tensor, count_and_size: tf.Tensor, message: str = "ids"
+) -> tf.Tensor | None:
     """Under XLA, raises if one of the first `count` ids is not below `size`.
 
     It returns a zero that follows the check, or None inside `collecting`.

@@ -35,9 +35,8 @@ def new_values(update: Update, backend: Backend) -> tuple[list[View], tuple[tf.T
         others.append(tf.ensure_shape(gradient, views[0].shape))  # It must not be broadcast.
     if decay is not None and kind.rate is not None:
         share = tf.cast(float64(decay) * arguments[kind.rate], weights.dtype)
-        weights -= tf.math.multiply_no_nan(
-            weights, share
-        )  # A decay of 0 must not turn inf into NaN.
+        # A decay of 0 must not turn inf into NaN.
+        weights -= tf.math.multiply_no_nan(weights, share)
     weights, *slots = twins.TWINS[update.rule.name](weights, *others, **arguments)
     if update.rounding is not None:
         offsets = tf.reshape(id_ops.offsets_of(views[0].region), tf.shape(weights))

@@ -8,18 +8,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, assert_same_bits
+from support import assert_close, assert_same_bits, transfer
 
 import tf_sparse_ops as tso
-
-
-def transfer(old, new, route, folder):
-    if route == "weights":
-        old.save_weights(folder / "model.weights.h5")
-        new.load_weights(folder / "model.weights.h5")
-    else:
-        path = tf.train.Checkpoint(model=old).write(folder / "checkpoint")
-        tf.train.Checkpoint(model=new).read(path).expect_partial()
 
 
 def keyed_model(optimizer, capacity=3, **options):

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, assert_same_bits, random
+from support import assert_close, assert_same_bits, random, transfer
 
 import tf_sparse_ops as tso
 
@@ -103,12 +103,7 @@ def test_state_is_not_given_to_another_layer_of_the_same_shape(tmp_path, kind, r
         other.optimizer.build(other.trainable_weights)
 
     def resume():
-        if route == "weights":
-            model.save_weights(tmp_path / "m.weights.h5")
-            other.load_weights(tmp_path / "m.weights.h5")
-        else:
-            path = tf.train.Checkpoint(model=model).write(tmp_path / "c")
-            tf.train.Checkpoint(model=other).read(path).expect_partial()
+        transfer(model, other, route, tmp_path)
         train(other)
 
     with pytest.raises(ValueError, match=r"not trained then|other weights were trainable"):

@@ -113,7 +113,7 @@ class Step:
         checks: Ops that must pass before anything is written.
         counters: The small variables that a feature writes by `assign`, besides the optimizer's
             scalars. Under XLA they get their old values back if a check fails.
-        first_writes: Functions that run once those have passed, before the update.
+        first_writes: Functions that run once the checks have passed, before the update.
         before_writing: Ops that must finish before the next part of the update is written.
         iterations: The number of updates before this step. It is set once the checks have passed.
         is_update: Whether this step makes an update, as Keras counts them. It is set then too.
