@@ -1,9 +1,5 @@
 """Data, strategies and checks that several test files use."""
 
-import os
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -77,20 +73,6 @@ def transfer(old, new, route, folder):
     else:
         path = tf.train.Checkpoint(model=old).write(folder / "checkpoint")
         tf.train.Checkpoint(model=new).read(path).expect_partial()
-
-
-def run_python(code, *args, **environment):
-    """Runs `code` in a new process and returns what it printed."""
-    result = subprocess.run(
-        [sys.executable, "-c", code, *map(str, args)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
 
 
 shapes = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import support
 import tensorflow as tf
+from processes import run_python
 from rule_formulas import VARIANTS, bind, hyper_of, initial_slots
 from support import assert_close, assert_same_bits, random
 
@@ -119,7 +120,7 @@ module = tf.saved_model.load(sys.argv[1])
 module.step([2, 2], tf.ones([2, 2]))
 print(module.table.numpy()[:, 0].tolist(), "tf_sparse_ops" in sys.modules)
 """
-    assert support.run_python(code, tmp_path).strip() == "[-1.0, 0.0, -2.0] False"
+    assert run_python(code, tmp_path).strip() == "[-1.0, 0.0, -2.0] False"
 
 
 def test_a_setting_that_is_not_known_raises(monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import support
 import tensorflow as tf
+from processes import run_python
 from support import assert_close, assert_same_bits, random
 
 import tf_sparse_ops as tso
@@ -358,7 +359,7 @@ loaded = tf.saved_model.load(sys.argv[1] + "/exported")
 np.save(sys.argv[1] + "/y", loaded.serve([[0, 29, 3], [0, 0, 0]]))
 assert "tf_sparse_ops" not in sys.modules
 """
-    support.run_python(code, tmp_path)
+    run_python(code, tmp_path)
     assert_close(np.load(tmp_path / "y.npy"), model(x))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import strategies as st
-from support import assert_close, assert_same_bits, random, run_python
+from processes import run_python
+from support import assert_close, assert_same_bits, random
 
 import tf_sparse_ops as tso
 

@@ -4,7 +4,7 @@ import pathlib
 import re
 import textwrap
 
-import support
+from processes import run_python
 
 import tf_sparse_ops as tso
 
@@ -23,6 +23,7 @@ with open(features / "__init__.py", "a") as listing:
     listing.write("from . import row_counts; FEATURES += (row_counts.RowCounts,)")
 sys.path.insert(0, str(folder))
 
+from processes import run_python
 import keras, numpy as np, tensorflow as tf, tf_sparse_ops as tso
 
 def build(rows=4, **options):
@@ -62,4 +63,4 @@ def test_its_state_is_saved_reset_carried_over_and_explained(tmp_path):
         r"^   class RowCounts.*?(?=```)", PAGE.read_text(), re.DOTALL | re.MULTILINE
     )
     package = pathlib.Path(tso.__file__).parent
-    assert support.run_python(PROGRAM, package, tmp_path, textwrap.dedent(code)) == "20\n"
+    assert run_python(PROGRAM, package, tmp_path, textwrap.dedent(code)) == "20\n"

@@ -3,10 +3,7 @@
 import contextlib
 import itertools
 import json
-import os
 import signal
-import subprocess
-import sys
 import time
 
 import cluster
@@ -14,6 +11,7 @@ import costs
 import keras
 import numpy as np
 import portpicker
+import processes
 import pytest
 import tensorflow as tf
 from support import assert_close, assert_same_bits, assert_untouched_outside, random
@@ -192,14 +190,11 @@ class Cluster:
 
     def start(self, job, index, *arguments):
         config = json.dumps({"cluster": self.spec, "task": {"type": job, "index": index}})
-        with (self.folder / f"{job}{index}.log").open("w") as log:
-            process = subprocess.Popen(
-                [sys.executable, cluster.__file__, self.folder, *arguments],
-                env=os.environ
-                | {"TF_CONFIG": config, "CUDA_VISIBLE_DEVICES": "", "no_proxy": "localhost"},
-                stdout=log,
-                stderr=log,
-            )
+        log = self.folder / f"{job}{index}.log"
+        environment = {"TF_CONFIG": config, "CUDA_VISIBLE_DEVICES": "", "no_proxy": "localhost"}
+        process = processes.start(
+            cluster.__file__, self.folder, *arguments, out=log, errors=log, **environment
+        )
         self.processes.append(process)
         return process
 
@@ -211,7 +206,7 @@ class Cluster:
     def wait(self, condition):
         deadline = time.monotonic() + 200
         while not condition():
-            failed = any(process.poll() not in (None, 0) for process in self.processes)
+            failed = any(process.exitcode not in (None, 0) for process in self.processes)
             assert not failed, self.logs()
             assert time.monotonic() < deadline, self.logs()
             time.sleep(0.1)
@@ -222,7 +217,7 @@ class Cluster:
     def __exit__(self, *_):
         for process in self.processes:
             process.kill()
-            process.wait()
+            process.join()
 
 
 def assert_equals_one_process(folder, kinds, name):
@@ -241,10 +236,11 @@ def test_two_workers_resume_after_one_is_killed(tmp_path):
         workers = [first.start("worker", i, "multi_worker", "stall") for i in range(2)]
         first.wait((tmp_path / "stalled").exists)
         workers[1].kill()
-        assert workers[1].wait() == -signal.SIGKILL
+        workers[1].join()
+        assert workers[1].exitcode == -signal.SIGKILL
     with Cluster(tmp_path, worker=2) as second:
         workers = [second.start("worker", i, "multi_worker") for i in range(2)]
-        second.wait(lambda: all(worker.poll() == 0 for worker in workers))
+        second.wait(lambda: all(worker.exitcode == 0 for worker in workers))
         assert "Resuming at step 3" in second.logs()
     for worker in range(2):
         assert_equals_one_process(tmp_path, cluster.KINDS, f"worker{worker}")
@@ -255,7 +251,7 @@ def test_a_table_sharded_over_two_parameter_servers(tmp_path):
         for job, index in [("ps", 0), ("ps", 1), ("worker", 0)]:
             running.start(job, index, "serve")
         chief = running.start("chief", 0, "coordinate")
-        running.wait(lambda: chief.poll() == 0)
+        running.wait(lambda: chief.exitcode == 0)
     with np.load(tmp_path / "sharded.npz") as saved:
         for name, expected in cluster.ShardedProblem().run_alone().items():
             assert_close(saved[name], expected, 1e-4)

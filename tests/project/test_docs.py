@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import support
 import tensorflow as tf
+from processes import run_python
 
 import tf_sparse_ops as tso
 from build_tools import target
@@ -31,7 +32,7 @@ def test_the_code_of_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeyp
     assert "assert " in script.read_text()
     monkeypatch.chdir(tmp_path)
     if "MirroredStrategy" in script.read_text():  # Two strategies in a process share their keys.
-        support.run_python("import runpy; runpy.run_path('page.py')")
+        run_python("import runpy; runpy.run_path('page.py')")
         return
     exec(compile(script.read_text(), script, "exec"), {"__name__": "page"})
 

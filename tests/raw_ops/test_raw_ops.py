@@ -8,6 +8,7 @@ import pytest
 import support
 import tensorflow as tf
 from hypothesis import strategies as st
+from processes import run_python
 from rule_formulas import DECAY, OURS, hyper_of, initial_slots, reference
 from support import assert_close, assert_same_bits, random
 from tensorflow.python.framework import ops
@@ -88,7 +89,7 @@ for _ in range(3):
     np.testing.assert_allclose(-table[7], values[ids == 7].sum(0, np.float64), atol=1e-3)
     print(hashlib.sha256(table.numpy()).hexdigest())
 """
-    run = functools.partial(support.run_python, code, CUDA_VISIBLE_DEVICES="")
+    run = functools.partial(run_python, code, CUDA_VISIBLE_DEVICES="")
     digests = (run(1, TSO_MAX_ISA="baseline") + run(7)).split()
     assert len(digests) == 6
     assert len(set(digests)) == 1

@@ -7,6 +7,7 @@ import pytest
 import support
 import tensorflow as tf
 from dense_adam import DenseAdamW, batches, dense_adamw, distance, embedding, stepper, train
+from processes import run_python
 from support import assert_close, assert_same_bits, random
 
 import tf_sparse_ops as tso
@@ -158,7 +159,7 @@ def test_an_export_is_current_and_needs_no_package(tmp_path, route):
         module.model = exact
         module.serve = tf.function(exact, input_signature=[tf.TensorSpec([None, 2], tf.int32)])
         tf.saved_model.save(module, tmp_path / "m")
-    support.run_python(
+    run_python(
         "import sys, numpy as np, tensorflow as tf;"
         "loaded = tf.saved_model.load(sys.argv[1] + '/m');"
         "np.save(sys.argv[1] + '/y', loaded.serve(np.arange(300, dtype='int32').reshape(-1, 2)))",

@@ -10,8 +10,8 @@ import h5py
 import keras
 import numpy as np
 import pytest
-import support
 import tensorflow as tf
+from processes import run_python
 from support import assert_same_bits
 
 import tf_sparse_ops as tso
@@ -148,7 +148,7 @@ def test_a_list_of_entries_that_does_not_fit_is_refused(path, change):
 
 
 def test_a_full_disk_leaves_the_old_file_and_the_chain(tmp_path):
-    support.run_python(
+    run_python(
         """
 import os, resource, signal, sys
 import keras, numpy as np, pytest, tf_sparse_ops as tso

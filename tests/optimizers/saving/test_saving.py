@@ -12,6 +12,7 @@ import saved_models
 import support
 import tensorflow as tf
 import tf_keras
+from processes import run_python
 from saved_models import KINDS, SAVED, build, train
 from support import assert_close, assert_same_bits, random
 
@@ -212,7 +213,7 @@ def test_a_trained_model_loads_without_this_package(tmp_path):
     model.save(tmp_path / "model.keras")
     model.export(tmp_path / "exported", verbose=False)
     tf.saved_model.save(model, tmp_path / "saved")
-    support.run_python(
+    run_python(
         """
 import sys
 sys.modules["tf_sparse_ops"] = None
