@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 import tf_sparse_ops as tso
-from benchmarks import bare_loop, deltas, fine_tuning, open_tables, peers
+from benchmarks import bare_loop, deltas, fine_tuning, llama, open_tables, peers
 from benchmarks import contenders as tf_side
+from benchmarks.harness import Contender
 from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Keyed, Rows, Tables
 
 call = functools.partial
@@ -168,6 +169,10 @@ def _deltas(work: Rows) -> dict[str, Case]:
     }
 
 
+def _llama(width: int, method: str, *, xla: bool) -> Contender:
+    return llama.stepping(llama.model_of(width, 4), method, 256, xla=xla)
+
+
 def _fine_tuning(shrink: int) -> dict[str, Case]:
     width, rows, cases = max(2048 // shrink, 32), 50_257 // shrink, {}
     keys = {
@@ -183,6 +188,19 @@ def _fine_tuning(shrink: int) -> dict[str, Case]:
         }
         targets = {"floor": 1 / 1.1, "keras_lora": 1.5}
         cases[f"dense_{name}{'_xla' * xla}"] = Case(local, targets=targets)
+    for xla in (False, True):
+        cases["llama_by_rank" + "_xla" * xla] = Case(
+            {name: call(_llama, width // 2, name, xla=xla) for name in llama.METHODS},
+            targets={"floor": 1 / 1.08, "keras_lora": 1.25},
+        )
+    cases["delta_switch"] = Case(
+        {
+            "ours": call(deltas.switching, width // 4, 4),
+            "assign": call(deltas.assigning, width // 4, 4),
+            "ten_times_the_model": call(deltas.switching, width // 4, 40),
+        },
+        targets={"assign": 1 / 2},
+    )
     tied, each = call(fine_tuning.tied_table, rows), call(fine_tuning.per_example, width // 2)
     return cases | {
         "tied_new_rows": Case(

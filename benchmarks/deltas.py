@@ -1,4 +1,4 @@
-"""Saving and loading a later delta of a chain, beside a plain copy of the table."""
+"""Saving, loading and switching deltas, each beside a plain copy of the same values."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 import tf_sparse_ops as tso
+from benchmarks import llama
 from benchmarks.harness import Contender
 from benchmarks.workloads import LEARNING_RATE, Rows
 
@@ -57,3 +58,35 @@ def loading(work: Rows) -> Contender:
 
 def copying(work: Rows) -> Contender:
     return Contender(work.table().copy)
+
+
+def _with_two_tasks(width: int, blocks: int) -> tuple[tso.DeltaSwitch, list[list[tf.Variable]]]:
+    """A switch for two tasks, with their slices. Those are other rows of the first four blocks."""
+    model = llama.model_of(width, blocks)
+    first = [f"/{block.name}/" for block in model.layers[:4]]
+    switch = tso.DeltaSwitch(model)
+    tasks = [tso.select_by_rank(model, llama.RANK, weights=first, seed=seed) for seed in range(2)]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, slices in enumerate(tasks):
+            for sign in (-1, 1):  # The second turn gives the base back.
+                for part in slices:
+                    part.assign(-part)
+                if sign < 0:
+                    tso.save_delta(model, f"{folder}/delta.h5", slices=slices)
+            switch.add(str(name), f"{folder}/delta.h5")
+    return switch, tasks
+
+
+def switching(width: int, blocks: int) -> Contender:
+    """From one task to the other, which restores the rows of the first and writes the second's."""
+    switch, _ = _with_two_tasks(width, blocks)
+    return Contender(switch.use, lambda step: (str(step % 2),))
+
+
+def assigning(width: int, blocks: int) -> Contender:
+    """Only the values of one task, which are tensors already."""
+    _, tasks = _with_two_tasks(width, blocks)
+    pairs = [[(part, part.read_value()) for part in slices] for slices in tasks]
+    return Contender(
+        lambda task: [part.assign(values) for part, values in task], lambda step: (pairs[step % 2],)
+    )

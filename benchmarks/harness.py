@@ -80,6 +80,16 @@ def _megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
 
+def reset_peak() -> float:
+    """Makes Linux forget this process's peak memory so far. Returns the present megabytes."""
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    return _megabytes("VmRSS")
+
+
+def peak_megabytes() -> float:
+    return _megabytes("VmHWM")
+
+
 def measure(contenders: dict[str, Any], rounds: int, seconds: float) -> dict[str, Result]:
     """Gives each contender a turn of about `seconds` in each round. No step's ids come twice."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -90,11 +100,10 @@ def measure(contenders: dict[str, Any], rounds: int, seconds: float) -> dict[str
     for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(_PAUSE)
-            pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-            before, end = _megabytes("VmRSS"), time.perf_counter() + seconds
+            before, end = reset_peak(), time.perf_counter() + seconds
             while True:
                 times[name].append(contender.time(CHECKED_STEPS + len(times[name])))
                 if time.perf_counter() > end:
                     break
-            peaks[name] = max(peaks[name], _megabytes("VmHWM") - before)
+            peaks[name] = max(peaks[name], peak_megabytes() - before)
     return {name: Result(statistics.median(times[name]), peaks[name]) for name in contenders}

@@ -1,262 +1,175 @@
-"""Fine-tunes DistilBERT to tell a noun's category from its gloss. Run by fine_tune.sh.
+"""A fair trial of slices, LoRA and full fine-tuning on a pretrained model. Run by fine_tune.sh.
 
-Slices, chosen at random or by gradient, are compared with LoRA and with training the head alone.
-
-DistilBERT is the work of Hugging Face. WordNet is the work of Princeton University, and Debian's
-package `wordnet-base` installs it in /usr/share/wordnet.
+Each method gets the same search for its learning rates, and is then trained with several seeds.
+Debian's package `wordnet-base` installs the data in /usr/share/wordnet.
 """
 
 from __future__ import annotations
 
 import argparse
-import concurrent.futures
 import dataclasses
+import functools
+import gc
 import math
-import multiprocessing
 import pathlib
-import resource
 import statistics
-import tempfile
 import time
-from typing import Any
+from collections.abc import Callable
 
-import huggingface_hub
 import keras
-import keras_hub
-import matplotlib.figure
 import numpy as np
-import tokenizers
-import tqdm
+from fine_tune_methods import METHODS, TIMED, Method, Prepare
+from fine_tune_tasks import TASKS, Task
 
 import tf_sparse_ops as tso
 
-NAME = "distilbert/distilbert-base-uncased"
-FIRST_CATEGORY, CATEGORIES = 3, 26  # Nouns are in the lexicographer files 3 to 28.
-BATCH, LENGTH, RANK = 16, 16, 8
-RATES = (1e-3, 3e-3, 1e-2)
-KERNELS = "(query|value)/kernel"  # The weights that LoRA adapts.
-METHODS = ("LoRA", "Random slices", "Slices by gradient", "Head alone")
-
-Batch = tuple[dict[str, np.ndarray], np.ndarray]
+BATCH = 16
+RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
+FIRST_HEAD_RATE = 1e-2
 
 
-@dataclasses.dataclass
-class Result:
-    parameters: int  # How many are trained, without the head's.
-    rate: float
-    curve: list[tuple[float, float]]  # Seconds of training, and held-out accuracy.
-    step_seconds: float
-    peak_bytes: int
-    file_bytes: int
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The outcome of training once. `trained` counts the elements that are not in the head."""
+
+    trained: int
+    validation_loss: float
+    held_out: float
 
 
-def read_batches(folder: pathlib.Path, count: int) -> list[Batch]:
-    """The same `count` batches of shuffled glosses each time, with their categories."""
-    with (folder / "data.noun").open(encoding="latin-1") as file:
-        lines = [line for line in file if not line.startswith(" ")]
-    lines = [lines[i] for i in np.random.default_rng(0).permutation(len(lines))[: count * BATCH]]
-    if len(lines) < count * BATCH:
-        raise SystemExit(f"These options need {count * BATCH:,} nouns; there are {len(lines):,}.")
-    vocabulary = huggingface_hub.hf_hub_download(NAME, "vocab.txt")
-    tokenizer = tokenizers.BertWordPieceTokenizer(vocabulary)
-    tokenizer.enable_truncation(LENGTH)
-    tokenizer.enable_padding(length=LENGTH)
-    ids = np.array([tokenizer.encode(line.partition("|")[2]).ids for line in lines], np.int32)
-    labels = np.array([int(line.split()[1]) - FIRST_CATEGORY for line in lines])
-    return list(map(as_batch, np.split(ids, count), np.split(labels, count)))
-
-
-def as_batch(ids: np.ndarray, labels: np.ndarray) -> Batch:
-    return {"token_ids": ids, "padding_mask": (ids > 0).astype(np.int32)}, labels
-
-
-def classifier(blocks: int) -> tuple[keras.Model, keras.Model]:
-    """A new head on the mean of the tokens' outputs, and the pretrained backbone under it."""
-    keras.utils.set_random_seed(0)
-    backbone = keras_hub.models.DistilBertBackbone.from_preset(f"hf://{NAME}", num_layers=blocks)
-    inputs = backbone.input
-    mean = keras.layers.GlobalAveragePooling1D()(backbone(inputs), mask=inputs["padding_mask"])
-    return keras.Model(inputs, keras.layers.Dense(CATEGORIES, name="head")(mean)), backbone
-
-
-def loss() -> keras.Loss:
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-
-
-def compile_model(model: keras.Model, slices: list[tso.SliceVariable] | None = None) -> None:
-    """Compiles `model` to train its head and `slices`, or without those all that is trainable."""
-    optimizer = keras.optimizers.Adam()
+def compiled(
+    task: Task, prepare: Prepare, optimizer: keras.Optimizer, seed: int
+) -> tuple[keras.Model, int]:
+    """A new model, and how many elements it trains besides its head."""
+    keras.utils.set_random_seed(seed)
+    model, backbone = task.new_model()
+    slices = prepare(model, backbone, task.head, seed)
     if slices:
-        slices = slices + tso.select(model, {"head/": ...})
         optimizer = tso.optimizers.SliceOptimizer(optimizer, slices, others="freeze")
-    model.compile(optimizer, loss(), jit_compile=False)
-    optimizer.build(model.trainable_weights)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    metrics = ["accuracy"] * (task.measure == "accuracy")
+    model.compile(optimizer, loss, metrics=metrics, jit_compile=False)
+    trained = [(part.parent, part) for part in slices or []]
+    trained = trained or [(weight, weight) for weight in model.trainable_weights]
+    return model, sum(math.prod(part.shape) for w, part in trained if "head/" not in w.path)
 
 
-def prepare(
-    method: str, blocks: int, budget: int, sample: list[Batch]
-) -> tuple[keras.Model, list[Any]]:
-    """The compiled model, and what it trains besides the head: for slices, `budget` numbers."""
-    model, backbone = classifier(blocks)
-    if method in ("LoRA", "Head alone"):
-        backbone.trainable = False
-        if method == "LoRA":
-            backbone.enable_lora(RANK)
-        compile_model(model)
-        return model, backbone.trainable_weights
-    fraction = budget / size(tso.select(model, {KERNELS: ...}))
-    if method == "Random slices":
-        rng, rows = np.random.default_rng(0), backbone.hidden_dim
-        count = round(fraction * rows)
-        slices = tso.select(model, {KERNELS: lambda _: np.sort(rng.permutation(rows)[:count])})
-    else:
-        slices = tso.select_by_gradient(
-            model, iter(sample), weights=KERNELS, axis=0, fraction=fraction, loss=loss()
+class Trial:
+    """Trains one method. The first examples are held out, and the next ones choose the rates."""
+
+    def __init__(self, task: Task, name: str, options: argparse.Namespace) -> None:
+        self.task, self.name, self.options = task, name, options
+        self.method: Method = METHODS[name]
+        self.first_trained = options.held_out + math.ceil(options.held_out / 3)
+        self.best_loss = math.inf
+        self.run = functools.cache(self._run)
+
+    def _run(self, rate: float, head_rate: float, seed: int) -> Run:
+        task, steps, held_out = self.task, self.options.steps, self.options.held_out
+        gc.collect()  # Frees the last model.
+        warm_up = math.ceil(steps / 10)
+        schedule = keras.optimizers.schedules.CosineDecay(
+            0.0, max(steps - warm_up, 1), warmup_target=rate, warmup_steps=warm_up
         )
-    compile_model(model, slices)
-    return model, slices
+        factors = {task.head: head_rate / rate} if task.head else None
+        adam = tso.optimizers.Adam(schedule, rate_factors=factors)
+        model, trained = compiled(task, self.method.prepare, adam, seed)
+        rows = np.random.default_rng(seed).permutation(np.arange(self.first_trained, len(task.ids)))
+        if model.trainable_weights:
+            model.fit(*task.examples(rows[: steps * BATCH]), BATCH, shuffle=False, verbose=0)
 
+        def scores(start: int, stop: int) -> dict[str, float]:
+            examples = task.examples(slice(start, stop))
+            return model.evaluate(*examples, 4 * BATCH, verbose=0, return_dict=True)
 
-def size(variables: list[Any]) -> int:
-    return sum(math.prod(variable.shape) for variable in variables)
+        loss = float(np.nan_to_num(scores(held_out, self.first_trained)["loss"], nan=math.inf))
+        # The search uses seed 0, and only its winner's held-out score is ever needed.
+        score = scores(0, held_out)[task.measure] if seed or loss <= self.best_loss else math.nan
+        self.best_loss = min(self.best_loss, loss)
+        rates = f"rate {rate}" + f", head's rate {head_rate}" * bool(task.head)
+        print(f"{self.name}, seed {seed}, {rates}: validation loss {loss:.4f}", flush=True)
+        return Run(trained, loss, score)
 
+    def best_rate(self, start: float, run_at: Callable[[float], Run]) -> float:
+        """Walks along `RATES` until neither neighbour has a lower validation loss."""
+        place = RATES.index(start)
+        for _ in range(self.options.search):
+            near = [i for i in (place, place + 1, place - 1) if 0 <= i < len(RATES)]
+            before, place = place, min(near, key=lambda i: run_at(RATES[i]).validation_loss)
+            if place == before:
+                break
+        return RATES[place]
 
-def timed_step(model: keras.Model, batch: Batch) -> float:
-    start = time.perf_counter()
-    model.train_on_batch(*batch)
-    return time.perf_counter() - start
-
-
-def score(model: keras.Model, batches: list[Batch]) -> tuple[float, float]:
-    """The loss and the accuracy."""
-    logits = np.concatenate([model.predict_on_batch(x) for x, _ in batches])
-    labels = np.concatenate([y for _, y in batches])
-    return float(loss()(labels, logits)), float(np.mean(logits.argmax(1) == labels))
-
-
-def run(method: str, budget: int, options: argparse.Namespace) -> Result:
-    """Tries each learning rate briefly, and then trains from the start with the best."""
-    tests = math.ceil(options.held_out / BATCH)
-    checks, trial = math.ceil(tests / 3), math.ceil(options.steps / 4)
-    batches = read_batches(options.folder, tests + checks + options.steps)
-    held_out, validation = batches[:tests], batches[tests : tests + checks]
-    training = batches[tests + checks :]
-    model, trained = prepare(method, options.blocks, budget, training[:4])
-    variables = [*trained, *model.get_layer("head").weights, *model.optimizer.variables]
-    initial = [variable.numpy() for variable in variables]
-
-    def restart(rate: float) -> None:
-        for variable, value in zip(variables, initial, strict=True):
-            variable.assign(value)
-        model.optimizer.learning_rate = rate
-
-    # Linux forgets the peak so far, which loading the model set, and which would hide training's.
-    pathlib.Path("/proc/self/clear_refs").write_text("5")
-    losses, times, curve = {}, [], []
-    with tqdm.tqdm(total=len(RATES) * trial + options.steps, desc=method) as bar:
-        for rate in RATES:
-            restart(rate)
-            for batch in training[:trial]:
-                model.train_on_batch(*batch)
-                bar.update()
-            losses[rate] = np.nan_to_num(score(model, validation)[0], nan=np.inf)
-        restart(best := min(losses, key=losses.get))
-        for number, batch in enumerate(training, 1):
-            times.append(timed_step(model, batch))
-            if number % trial == 0 or number == options.steps:
-                curve.append((sum(times), score(model, held_out)[1]))
-            bar.update()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    with tempfile.TemporaryDirectory() as folder:
-        tso.save_delta(model, path := pathlib.Path(folder, "delta.h5"))
-        file_bytes = path.stat().st_size
-    return Result(size(trained), best, curve, statistics.median(times), peak, file_bytes)
-
-
-def compare(options: argparse.Namespace) -> None:
-    results: dict[str, Result] = {}
-    for method in METHODS:
-        budget = results["LoRA"].parameters if results else 0
-        # A process for each method gives each its own peak memory. Forking is safe, since this
-        # process never runs an op.
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            results[method] = pool.submit(run, method, budget, options).result()
-
-    print(f"{'':18}  besides the head   rate  accuracy  ms per step  peak MB  file MB")
-    figure = matplotlib.figure.Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for method, result in results.items():
-        print(
-            f"{method:18}{result.parameters:18,}{result.rate:7}{result.curve[-1][1]:10.3f}"
-            f"{result.step_seconds * 1e3:13.0f}{result.peak_bytes / 1e6:9.0f}"
-            f"{result.file_bytes / 1e6:9.2f}"
+    def report(self) -> str:
+        """A line of the table."""
+        rate, head_rate = self.method.first_rate or FIRST_HEAD_RATE, FIRST_HEAD_RATE
+        if self.method.first_rate:
+            rate = self.best_rate(rate, lambda x: self.run(x, head_rate, 0))
+        if self.task.head:
+            head_rate = self.best_rate(head_rate, lambda x: self.run(rate, x, 0))
+        seeds = self.options.seeds if self.method.first_rate or self.task.head else 1
+        runs = [self.run(rate, head_rate, seed) for seed in range(seeds)]
+        scores = [run.held_out for run in runs]
+        return (
+            f"{self.name:13}{runs[0].trained:12,}{rate if self.method.first_rate else '':>8}"
+            f"{head_rate if self.task.head else '':>13}{statistics.mean(scores):10.4f}  "
+            + " ".join(f"{score:.4f}" for score in scores)
         )
-        axes.plot(*zip(*result.curve, strict=True), "o-", label=method)
-    axes.set(xlabel="Seconds of training", ylabel="Held-out accuracy")
-    axes.legend()
-    figure.savefig(options.plot, dpi=100)
 
 
-def step_times(blocks: int, rounds: int) -> None:
-    """Times a step on 8 x 64 tokens. The models take turns, so a busy machine slows all alike."""
-    rng, models = np.random.default_rng(0), {}
+def compare(task: Task, options: argparse.Namespace) -> None:
+    needed = math.ceil(options.held_out * 4 / 3) + options.steps * BATCH
+    if needed > len(task.ids):
+        raise SystemExit(f"These options need {needed:,} examples; there are {len(task.ids):,}.")
+    lines = [Trial(task, name, options).report() for name in options.methods]
+    print(f"{'':18}trained    rate  head's rate{task.measure:>10}  each seed", *lines, sep="\n")
 
-    models["Slices"], backbone = classifier(blocks)
-    width = backbone.intermediate_dim
-    channels = np.sort(rng.permutation(width)[: round(width / 100)])
-    rules = {
-        "(query|key|value)/kernel": np.s_[:, :2],
-        "attention_output/kernel": np.s_[:2],
-        "intermediate_dense/kernel": np.s_[:, channels],
-        "output_dense/kernel": channels,
+
+def step_times(task: Task, rounds: int) -> None:
+    """The models take turns, so a busy machine slows all alike."""
+    models = {
+        name: compiled(task, prepare, tso.optimizers.Adam(1e-5), 0)[0]
+        for name, prepare in TIMED.items()
     }
-    compile_model(models["Slices"], tso.select(models["Slices"], rules))
+    batch = task.examples(slice(BATCH))
 
-    models["LoRA"], _ = prepare("LoRA", blocks, 0, [])
+    def seconds(model: keras.Model) -> float:
+        start = time.perf_counter()
+        model.train_on_batch(*batch)
+        return time.perf_counter() - start
 
-    models["Full"], _ = classifier(blocks)
-    compile_model(models["Full"])
-
-    # The floor backpropagates as far as the others, but computes no kernel's gradient.
-    models["Floor"], _ = classifier(blocks)
-    (bias,) = tso.select(models["Floor"], {"layer_0/.*query/bias": ...})
-    for weight in models["Floor"].weights:
-        weight.trainable = weight is bias.parent
-    compile_model(models["Floor"])
-
-    batch = as_batch(rng.integers(1000, 30000, (8, 64), np.int32), rng.integers(0, CATEGORIES, 8))
-    times = [
-        [timed_step(model, batch) for model in models.values()]
-        for _ in tqdm.trange(rounds + 2, desc="Rounds")
-    ]
+    times = [list(map(seconds, models.values())) for _ in range(rounds + 2)]
     medians = dict(zip(models, np.median(times[2:], axis=0), strict=True))  # The first ones trace.
-    print(f"{'':8}ms per step  times the floor")
-    for name, seconds in medians.items():
-        print(f"{name:8}{seconds * 1e3:11.0f}{seconds / medians['Floor']:17.2f}")
+    print(f"{'':18}ms per step  times the floor")
+    for name, median in medians.items():
+        print(f"{name:18}{median * 1e3:11.0f}{median / medians['floor']:17.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("folder", type=pathlib.Path, nargs="?", default="/usr/share/wordnet", help="has data.noun")
+    add("--task", choices=TASKS, default="categories")
+    add("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     add("--steps", type=int, help="steps of training (64), or with --step-times rounds (15)")
-    add("--held-out", type=int, default=288, help="how many glosses measure the accuracy")
+    add("--held-out", type=int, default=1536, help="how many examples measure the result")
+    add("--seeds", type=int, default=3)
+    add("--search", type=int, default=len(RATES), help="the most moves of a search for a rate")
     add("--blocks", type=int, default=6, choices=range(1, 7), help="use only the first blocks")
-    add("--plot", type=pathlib.Path, default="fine_tune.png", metavar="FILE")
-    add("--step-times", action="store_true", help="only time a step of each kind")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="that of the weights")
+    add("--step-times", action="store_true", help="only time a step of each method")
     options = parser.parse_args()
     if options.steps is None:
         options.steps = 15 if options.step_times else 64
-    if min(options.steps, options.held_out) < 1:
-        parser.error("--steps and --held-out must be at least 1.")
-    if options.step_times:
-        step_times(options.blocks, options.steps)
-    elif not (options.folder / "data.noun").is_file():
+    if min(options.steps, options.held_out, options.seeds) < 1:
+        parser.error("--steps, --held-out and --seeds must be at least 1.")
+    if not (options.folder / "data.noun").is_file():
         parser.error(f"{options.folder} has no data.noun. Install Debian's wordnet-base.")
-    elif not options.plot.parent.is_dir():
-        parser.error(f"--plot: {options.plot.parent} is not a folder.")
+    task = TASKS[options.task](options.folder, options.blocks, options.dtype)
+    if options.step_times:
+        step_times(task, options.steps)
     else:
-        compare(options)
+        compare(task, options)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,4 @@
 #!/usr/bin/env bash
-# Runs fine_tune.py in an environment of its own, since keras-hub needs an older Keras.
-# The package is built from this checkout, unless $TSO_WHEEL names a wheel.
-set -euo pipefail
-root=$(dirname "$(realpath "$0")")/..
-venv=$root/.venv-fine-tune
-
-[[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
-if [[ -n ${TSO_WHEEL:-} ]] || ! "$venv/bin/pip" show --quiet tf_sparse_ops 2>/dev/null; then
-  echo "Installing into .venv-fine-tune, which takes a few minutes"
-  install=("$venv/bin/pip" install --quiet --no-compile)
-  "${install[@]}" 'tensorflow==2.22.*' keras==3.15.1 'keras-hub==0.32.*' 'tokenizers<1' \
-    huggingface_hub matplotlib safetensors tqdm
-  "${install[@]}" --force-reinstall --no-deps "${TSO_WHEEL:-$root}"
-fi
-exec "$venv/bin/python" "$root/examples/fine_tune.py" "$@"
+# Runs fine_tune.py in an environment that has keras-hub.
+here=$(dirname "$(realpath "$0")")
+exec "$here/hub_python.sh" "$here/fine_tune.py" "$@"

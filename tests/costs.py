@@ -17,6 +17,11 @@ def largest_output(function, *args):
 
 def largest_after_optimization(function, *args):
     """The most elements that any op gives, a read too, in the graph that TensorFlow really runs."""
+    return max(size for _, size in outputs_after_optimization(function, *args))
+
+
+def outputs_after_optimization(function, *args):
+    """The type of each op in that graph, with the size of each output."""
     concrete = function.get_concrete_function(*args)
     context.enable_graph_collection()
     try:
@@ -32,7 +37,7 @@ def largest_after_optimization(function, *args):
         if node.op != "NoOp"
     }
     ops = [op for op in concrete.graph.get_operations() if op.name in kept]
-    return max(output.shape.num_elements() or 0 for op in ops for output in op.outputs)
+    return [(op.type, output.shape.num_elements() or 0) for op in ops for output in op.outputs]
 
 
 def largest_in(graph, args, skip=()):

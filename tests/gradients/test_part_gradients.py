@@ -1,5 +1,7 @@
 """In a graph, a slice's gradient equals its part of the whole one, which is never computed."""
 
+import re
+
 import costs
 import hypothesis
 import keras
@@ -325,3 +327,50 @@ def test_fit_computes_nothing_as_large_as_a_weight_but_the_forward_pass(policy):
     ):
         assert_close(actual, expected, 2e-3)
         assert (actual != before[i]).any() == (i in keys)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_gradient_through_remat_is_part_sized(xla):
+    weights, x = [tf.Variable(random((40, 40), i) / 6) for i in range(3)], random((2, 40), 3)
+    views = [tso.SliceVariable(weight, [7, 3]) for weight in weights[:2]]
+
+    def gradients(x, wrap, sources):
+        with tf.GradientTape() as tape:
+            for weight in weights:
+                x = wrap(lambda x, weight=weight: tf.tanh(x @ weight))(x)
+            loss = tf.reduce_sum(x**2)
+        return tape.gradient(loss, sources)
+
+    step = tf.function(lambda x: gradients(x, keras.remat, views), jit_compile=xla)
+    if xla:
+        program = step.experimental_get_compiler_ir(x)("optimized_hlo")
+        assert not re.search(r"f32\[40,40\]\S* (dot|fusion|custom-call)\(", program)
+    else:
+        products = costs.outputs_after_optimization(step, x)
+        assert max(size for op, size in products if "MatMul" in op) == 80
+    for part, whole in zip(step(x), gradients(x, lambda f: f, weights), strict=False):
+        assert_close(part, whole.numpy()[[7, 3]], 1e-4)
+
+
+def test_any_other_custom_gradient_stays_in_the_path():
+    weight, x = tf.Variable(random((4, 4))), tf.constant(random((2, 4), 1))
+    view = tso.SliceVariable(weight, [1])
+
+    @tf.custom_gradient
+    def product(x, kernel):
+        @tf.custom_gradient
+        def backward(dy):
+            return (dy, tf.matmul(x, dy, True)), lambda *_: 7 * tf.ones_like(dy)
+
+        return x @ kernel, backward
+
+    @tf.function
+    def second(dy):
+        with tf.GradientTape() as outer:
+            outer.watch(dy)
+            with tf.GradientTape() as inner:
+                y = product(x, weight)
+            first = inner.gradient(y, view, dy)
+        return outer.gradient(first, dy)
+
+    assert_close(second(tf.ones([2, 4])), np.full((2, 4), 7))

@@ -57,6 +57,7 @@ class Recipe:
     parts: dict
     scales_loss: bool
     tracks_changes: bool
+    table_factor: float
 
     @staticmethod
     def draw(choose):
@@ -72,11 +73,15 @@ class Recipe:
             options |= FAMILY[name] | choose([{}, {"weight_decay": 0.25}])
         parts = {i: keys for i, keys in parts.items() if keys}
         tracks = kind != "stock" and choose([False, True, True])
-        return Recipe(kind, name, options, parts, choose([False, False, True]), tracks)
+        # The reference stretches its step by the factor, which its average would not see.
+        factor = 1 if kind == "stock" or "use_ema" in options else choose([1, 0.25])
+        return Recipe(kind, name, options, parts, choose([False, False, True]), tracks, factor)
 
     def make_optimizer(self, weights):
         options = self.options | ({"sparse_mode": "exact"} if self.kind == "exact" else {})
         options |= {"track_changes": True} if self.tracks_changes else {}
+        if self.table_factor != 1:
+            options["rate_factors"] = {"embeddings": self.table_factor}
         family = keras.optimizers if self.kind == "stock" else tso.optimizers
         optimizer = getattr(family, self.name)(0.125, **options)
         slices = [tso.SliceVariable(weights[i], key) for i in self.parts for key in self.parts[i]]
@@ -125,7 +130,8 @@ class SlicePrograms(Machine):
 
     @stateful.rule(mode=ANY_MODE, layer=one_of(None, 0, 1, 2))
     def freeze_and_recompile(self, mode, layer):
-        if layer is not None and layer not in self.recipe.parts and len(self.frozen) < 2:
+        is_named = layer in self.recipe.parts or (layer == 0 and self.recipe.table_factor != 1)
+        if layer is not None and not is_named and len(self.frozen) < 2:
             if (
                 self.model.optimizer.built
             ):  # It has state for this layer, so the reference needs some.
@@ -154,7 +160,10 @@ class SlicePrograms(Machine):
             (tf.constant(gradients[i][key]), v) for i, key, v in self.copies if i not in self.frozen
         ]
         if all(np.isfinite(gradient).all() for gradient, _ in pairs):
+            before = self.reference.weights[0].numpy()
             self.on_the_copies(lambda: self.stock.apply_gradients(pairs))
+            change = self.reference.weights[0].numpy() - before
+            self.reference.weights[0].assign(before + self.recipe.table_factor * change)
 
     def on_the_copies(self, action):
         weights = self.reference.get_weights()
@@ -238,6 +247,25 @@ class SlicePrograms(Machine):
         self.with_state = {0, 1, 2} - self.frozen if self.model.optimizer.built else set()
         if self.copies:  # A frozen weight has no state now, so no average overwrites it.
             self.copies = [entry for entry in self.copies if entry[0] not in self.frozen]
+
+    @stateful.rule(keys=st.tuples(KEYS, KEYS), i=WEIGHTS, scale=one_of(1, -0.5))
+    def switch_between_two_deltas(self, keys, i, scale):
+        """The model as it is now is the base, and each delta doubles a part of it."""
+        served, expected = make_model(keras.layers.Embedding), self.model.get_weights()
+        served.set_weights(expected)
+        trained, switch = expected[i].copy(), tso.DeltaSwitch(served)
+        paths = [self.new_path(".h5") for _ in keys]
+        for key, path in zip(keys, paths, strict=True):
+            view = tso.SliceVariable(self.model.weights[i], key)
+            view.assign(2 * trained[key])
+            tso.save_delta(self.model, path, slices=[view])
+            view.assign(trained[key])
+            switch.add(path, path)
+            switch.use(path)
+            expected[i][key] += scale * trained[key]
+        switch.use(dict.fromkeys(paths, scale))
+        for actual, wanted in zip(served.get_weights(), expected, strict=True):
+            assert_close(actual, wanted)
 
     def compare(self):
         """Runs only at the end, since looking would catch up what was deferred."""

@@ -240,3 +240,81 @@ def test_a_delta_of_an_earlier_release_loads(dtype):
     assert (saved_deltas.flat(model) != expected).sum() > 10
     tso.load_delta(model, folder / f"{dtype}.h5")
     assert_same_bits(saved_deltas.flat(model), expected)
+
+
+def test_given_slices_need_no_optimizer_and_start_no_chain(path):
+    model, base = build(), build()
+    slices = [*tso.select(model, {"head/kernel": [2]}), model.layers[-1].bias]
+    for part in slices:
+        part.assign(np.full(part.shape, 7.0, np.float32))
+    tso.save_delta(model, path, slices=slices)
+    model.compile(tso.optimizers.SGD(track_changes=True), "mse")
+    tso.save_delta(model, path, slices=slices)
+    assert (count(path), delta_file.read(path).attributes) == (2 + 2 + 6, {})
+    tso.load_delta(base, path)
+    assert_same_weights(base, model.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("slices", "message"),
+    [
+        (lambda _: [], "slices is empty"),
+        (lambda _: ["head/bias"], r"slices\[0\] must be a SliceVariable"),
+        (lambda _: build().weights[:1], "not a weight of"),
+        (lambda m: [m.weights[0], tso.SliceVariable(m.weights[0], 1)], "overlap"),
+    ],
+)
+def test_bad_slices_are_refused(path, slices, message):
+    model = build()
+    with pytest.raises((TypeError, ValueError), match=message):
+        tso.save_delta(model, path, slices=slices(model))
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("lib", [keras, tf_keras])
+def test_compiling_again_does_not_make_a_delta_of_the_whole_model(path, lib):
+    model = tuned(lib)
+    model.train_on_batch(X, Y)
+    model.compile("adam", "mse", run_eagerly=True)
+    with pytest.raises(ValueError, match=r"compiled again .* slices=slices"):
+        tso.save_delta(model, path)
+    model.train_on_batch(X, Y)
+    tso.save_delta(model, path)
+    assert count(path) == saved_deltas.flat(model).size
+
+
+@pytest.mark.parametrize(
+    "key", [*KEYS.values(), ..., np.s_[1, :, [3, 1]], np.s_[:, [1, 0], [2, 2]]], ids=str
+)
+def test_the_entries_of_read_delta_assign_in_numpy_what_a_load_does(path, key):
+    model = keras.Model(name="model")
+    weight, values = model.add_weight(shape=SHAPE, name="w"), random(SHAPE)
+    weight.assign(values)
+    tso.save_delta(model, path, slices=tso.select(model, {"w": key}))
+    (entry,) = entries = tso.read_delta(path)
+    actual, expected = np.zeros_like(values), np.zeros_like(values)
+    actual[entry.key], expected[key] = entry.values, values[key]
+    assert_same_bits(actual, expected)
+    assert_same_bits(entry.values, values[entry.key])
+    line = str(entries).splitlines()[1].split()
+    assert (line[0], line[-1]) == ("model/w", str(values[key].size))
+
+
+def test_a_quantized_model_takes_its_delta_before_it_is_quantized(path):
+    model, served, early = tuned(), build(), build()
+    model.optimizer.learning_rate = 0.5
+    model.train_on_batch(X, Y)
+    tso.save_delta(model, path)
+    tso.load_delta(served, path)
+    for one in (served, early):
+        one.quantize("int8")
+    assert abs(served(X) - model(X)).numpy().max() < abs(early(X) - model(X)).numpy().max() / 10
+    for attempt in [
+        lambda: tso.load_delta(early, path),
+        lambda: tso.load_delta(early, path, strict=False),
+        lambda: tso.DeltaSwitch(early).add("task", path),
+        lambda: tso.select(early, {"kernel$": 0}),
+        lambda: tso.select_by_rank(early, whole="head/bias"),
+    ]:
+        with pytest.raises(ValueError, match="then call quantize"):
+            attempt()

@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import as_shape
+from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import TapeGradient
 
 
@@ -130,6 +131,8 @@ def terms_of(gradient: TapeGradient) -> Terms:
     op = gradient.op if tf.is_symbolic_tensor(gradient) else None
     if op is None or op.control_inputs:  # An assertion among them must not be skipped.
         return Terms([gradient])
+    if (source := tf_names.before_remat(gradient)) is not gradient:
+        return terms_of(source)
     if op.type in ("AddN", "Identity") and "_gradient_op_type" not in op.node_def.attr:
         return note(gradient, [x for term in op.inputs for x in terms_of(term).all])
     if op.type == "UnsortedSegmentSum" and op.inputs[1].shape.rank == 1:

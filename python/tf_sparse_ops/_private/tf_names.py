@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import sys
 import traceback
 import weakref
@@ -230,6 +231,22 @@ def with_gradient(
     reference = weakref.ref(gradient, lambda _: registry.pop(name))
     registry[name]["type"] = lambda *args: reference()(*args)  # type: ignore[misc]
     return result
+
+
+def before_remat(gradient: tf.Tensor) -> tf.Tensor:
+    """`gradient` as it was before `tf.recompute_grad`, which `keras.remat` is, passed it on.
+
+    That op only refuses a second derivative. Any other custom gradient must stay in the path.
+    """
+    op = gradient.op
+    if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
+        return gradient
+    function = _gradient_registry.lookup(op.get_attr("_gradient_op_type").decode())
+    for name in ("tape_grad_fn", "grad_fn"):
+        is_closure = inspect.isfunction(function)
+        function = inspect.getclosurevars(function).nonlocals.get(name) if is_closure else None
+    is_remat = getattr(function, "__qualname__", "").startswith("recompute_grad.")
+    return before_remat(op.inputs[gradient.value_index]) if is_remat else gradient
 
 
 def is_captured_from_a_graph(placeholder: tf.Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,8 @@ from tf_sparse_ops._tuning import delta_file
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Entry
 from tf_sparse_ops._tuning.weights import path_of
 from tf_sparse_ops._variables import pairing
+
+Reader = Callable[[AnyVariable], tf.Tensor]
 
 
 def keys_by_map(weights: Sequence[AnyVariable]) -> dict[str, Keys]:
@@ -47,13 +49,20 @@ def checksum_outside(
     return delta_file.checksum(array)
 
 
-def checksums(weights: Sequence[AnyVariable], entries: Sequence[Entry]) -> list[int | None]:
-    """`checksum_outside` for each weight as it is now."""
+def values_of(weight: AnyVariable) -> tf.Tensor:
+    """The present values of a weight, without a copy."""
+    return Snapshot(weight).values
+
+
+def checksums(
+    weights: Sequence[AnyVariable], entries: Sequence[Entry], read: Reader = values_of
+) -> list[int | None]:
+    """`checksum_outside` for each weight, on the values that `read` gives for it."""
     regions, maps = collections.defaultdict(list), keys_by_map(weights)
     for entry in entries:
         regions[entry.weight].append(entry.region)
     return [
-        checksum_outside(Snapshot(weight).values, regions[i], maps.get(tf_names.unique_id(weight)))
+        checksum_outside(read(weight), regions[i], maps.get(tf_names.unique_id(weight)))
         for i, weight in enumerate(weights)
     ]
 
@@ -71,13 +80,12 @@ def find(saved: Sequence[BaseWeight], live: Sequence[AnyVariable]) -> list[AnyVa
     return [live[place] for place in places]
 
 
-def check_values(
-    saved: Sequence[BaseWeight], weights: Sequence[AnyVariable], entries: Sequence[Entry]
-) -> None:
-    """Raises unless `weights` have the saved values wherever `entries` do not replace them."""
+def check_values(delta: delta_file.Delta, weights: Sequence[AnyVariable], read: Reader) -> None:
+    """Raises unless `weights` have the saved values wherever `delta` does not replace them."""
+    saved, entries = delta.weights, delta.entries
     if all(weight.checksum is None for weight in saved):
         return
-    for then, weight, found in zip(saved, weights, checksums(weights, entries), strict=True):
+    for then, weight, found in zip(saved, weights, checksums(weights, entries, read), strict=True):
         if then.checksum not in (None, found):
             raise ValueError(
                 f"{path_of(weight)} has other values where the delta does not replace them. Load "

@@ -155,6 +155,22 @@ def check_order(model: Model, delta: Delta, weights: Sequence[AnyVariable]) -> N
         )
 
 
+def check_record(model: Model, delta: Delta) -> None:
+    """`check_order` for a model that may differ from the trainer's, so that no digest can fit.
+
+    It goes by the deltas that the model has taken in this process, if there are any.
+    """
+    number = delta.attributes.get("number")
+    if number is None or model not in _TAKEN:
+        return
+    start, end = _TAKEN[model]
+    if start == delta.attributes["after"] if number == 1 else end != delta.attributes["before"]:
+        raise ValueError(
+            f"It is number {number} of a chain, and does not follow the last delta that this model "
+            "has taken. Load each delta once, in order."
+        )
+
+
 def note_loaded(model: Model, delta: Delta) -> None:
     """Lets `check_order` know."""
     if (number := delta.attributes.get("number")) is not None:

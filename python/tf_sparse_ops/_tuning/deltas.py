@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._private import model_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._private.tf_names import unique_id
-from tf_sparse_ops._tuning import bases, chains, delta_file, key_entries
+from tf_sparse_ops._tuning import adapting, bases, chains, delta_file, key_entries
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Delta, Entry
-from tf_sparse_ops._tuning.trained import tracking_of, trained_by
+from tf_sparse_ops._tuning.trained import check_optimizer_is_the_trainer, tracking_of, trained_by
 from tf_sparse_ops._tuning.weights import path_of, state_of, weights_of
 from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.selections import Selection
 from tf_sparse_ops._variables.slice_variable import SliceVariable
+from tf_sparse_ops.optimizers._slices.plan import QUANTIZE_LAST
 
 
-def save_delta(model: Model, path: str | os.PathLike[str]) -> None:
+def save_delta(
+    model: Model, path: str | os.PathLike[str], *, slices: Sequence[AnyVariable] | None = None
+) -> None:
     """Writes the values that the model's optimizer trains to one HDF5 file.
 
     The file also holds what layers change by themselves, such as batch-norm statistics, and a
@@ -32,25 +42,51 @@ def save_delta(model: Model, path: str | os.PathLike[str]) -> None:
     >>> tso.save_delta(model, "task.h5")
 
     Args:
-        model: A compiled model of Keras 3 or tf_keras. It need not have taken a step.
+        model: A model of Keras 3 or tf_keras. It need not have taken a step.
         path: The file to write, on any file system of `tf.io.gfile`. An earlier one is replaced
             only once the new one is complete.
+        slices: The slices and whole weights to write, which must not overlap. With these the model
+            needs no optimizer, and the file is never part of a chain.
     """
-    weights, trained = weights_of(model), trained_by(model)
+    weights = weights_of(model)
+    trained = trained_by(model) if slices is None else _checked(slices)
     positions = {unique_id(weight): i for i, weight in enumerate(weights)}
     for weight in map(weight_of, trained):
         if unique_id(weight) not in positions:
-            raise ValueError(
-                f"The optimizer trains {path_of(weight)}, which is not a weight of {model.name}."
-            )
-    if tracking := tracking_of(model):
+            source = "The optimizer trains" if slices is None else "slices has a part of"
+            raise ValueError(f"{source} {path_of(weight)}, which is not a weight of {model.name}.")
+    if slices is None and (tracking := tracking_of(model)):
         chains.save_next(path, weights, state_of(model), tracking)
         return
+    if slices is None:
+        check_optimizer_is_the_trainer(model)
     if not trained:
         raise ValueError(f"{model.name} has no trainable weight, so the delta would be empty.")
-    entries = [_entry(part, positions) for part in [*trained, *_state(model, weights, trained)]]
+    entries = [
+        Entry(positions[unique_id(weight_of(part))], _region_of(part), part.numpy())
+        for part in [*trained, *_state(model, weights, trained)]
+    ]
     base = list(map(bases.describe, weights, bases.checksums(weights, entries)))
     delta_file.write(path, Delta(base, entries))
+
+
+def _checked(slices: Sequence[AnyVariable]) -> list[AnyVariable]:
+    """The argument `slices` as a list."""
+    parts = [slices] if isinstance(slices, tf.Variable | keras.Variable) else list(slices)
+    if not parts:
+        raise ValueError("slices is empty, so the delta would be empty.")
+    regions = collections.defaultdict(list)
+    for i, part in enumerate(parts):
+        if not isinstance(part, tf.Variable | keras.Variable):
+            raise TypeError(f"slices[{i}] must be a SliceVariable or a weight, but is {part!r}.")
+        regions[unique_id(weight_of(part))].append(_region_of(part))
+    for part in parts:
+        own = regions.pop(unique_id(weight_of(part)), [])
+        if len(own) > 1 and RegionIndex(own).first_overlap():
+            raise ValueError(
+                f"Two slices of {path_of(weight_of(part))} overlap. Use ones that share no element."
+            )
+    return parts
 
 
 def _state(
@@ -64,18 +100,17 @@ def _state(
     return [weight for weight in state_of(model) if unique_id(weight) not in taken]
 
 
-def _entry(part: AnyVariable, positions: dict[str, int]) -> Entry:
+def _region_of(part: AnyVariable) -> Region:
     weight = weight_of(part)
     if moving_of(part):
         raise ValueError(
             f"The slice of {path_of(weight)} is a moving index set, so it is not known which "
             "elements it has trained. Use fixed indices, track_changes, or save_weights."
         )
-    region = Region.whole(tuple(weight.shape)) if part is weight else part._region
-    return Entry(positions[unique_id(weight)], region, part.numpy())
+    return Region.whole(tuple(weight.shape)) if part is weight else part._region
 
 
-def load_delta(model: Model, path: str | os.PathLike[str]) -> None:
+def load_delta(model: Model, path: str | os.PathLike[str], *, strict: bool = True) -> None:
     """Assigns the values in a file of `save_delta`, bit for bit.
 
     Outside the delta's regions, `model` must have the values that the saved model had. A delta for
@@ -96,26 +131,54 @@ def load_delta(model: Model, path: str | os.PathLike[str]) -> None:
     Args:
         model: A built model of Keras 3 or tf_keras. It need not be compiled or trainable.
         path: The file to read.
+        strict: With False, the model may differ from the base, and its values are not checked. Only
+            the weights that the delta writes must exist and hold its regions, and floats are cast.
+            This serves a bfloat16 copy, a grown vocabulary, or a backbone without its head.
     """
-    live = weights_of(model)
-    weights: list[AnyVariable] = []
-
-    def refusing(problem: str, check: Callable[..., object], *arguments: object) -> None:
-        try:
-            check(*arguments)
-        except ValueError as error:
-            raise ValueError(f"{path} is {problem} {error}") from None
-
-    def find(saved: list[BaseWeight]) -> None:
-        weights.extend(bases.find(saved, live))
-
-    other_base = "a delta for another base model:"
-    delta = delta_file.read(path, functools.partial(refusing, other_base, find))
-    refusing(other_base, bases.check_values, delta.weights, weights, delta.entries)
-    refusing("out of order.", chains.check_order, model, delta, weights)
-    for write in _writes(delta.entries, weights):
+    if strict:
+        delta, weights = read_for(model, path)
+        entries = delta.entries
+    else:
+        weights, delta = weights_of(model), delta_file.read(path)
+        with _refusing(f"{path} does not fit this model:", model):
+            entries = adapting.entries_for(delta, weights)
+    with _refusing(f"{path} is out of order."):
+        chains.check_order(model, delta, weights) if strict else chains.check_record(model, delta)
+    for write in _writes(entries, weights):
         write()
     chains.note_loaded(model, delta)
+
+
+def read_for(
+    model: Model, path: str | os.PathLike[str], read: bases.Reader = bases.values_of
+) -> tuple[Delta, list[AnyVariable]]:
+    """Reads a delta, and finds the weight of `model` for each one that it lists.
+
+    Raises unless `model`, with the values that `read` gives for its weights, is the delta's base.
+    """
+    live, problem = weights_of(model), f"{path} is a delta for another base model:"
+    weights: list[AnyVariable] = []
+
+    def find(saved: list[BaseWeight]) -> None:
+        with _refusing(problem, model):
+            weights.extend(bases.find(saved, live))
+
+    delta = delta_file.read(path, find)
+    with _refusing(problem):
+        bases.check_values(delta, weights, read)
+    return delta, weights
+
+
+@contextlib.contextmanager
+def _refusing(problem: str, model: Model | None = None) -> Iterator[None]:
+    """Puts `problem` before a `ValueError`'s message, and after it advice for a quantized model."""
+    try:
+        yield
+    except ValueError as error:
+        layers = [] if model is None else [one for one, _ in model_names.weights_by_layer(model)]
+        is_quantized = any(getattr(layer, "quantization_mode", None) for layer in layers)
+        advice = f" This model is quantized. {QUANTIZE_LAST}" * is_quantized
+        raise ValueError(f"{problem} {error}{advice}") from None
 
 
 def _writes(entries: Sequence[Entry], weights: Sequence[AnyVariable]) -> list[Callable[[], object]]:

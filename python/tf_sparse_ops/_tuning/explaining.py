@@ -16,6 +16,7 @@ from tf_sparse_ops._gradients.forms import Bagged
 from tf_sparse_ops._private import costs, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tuning.text import table
 from tf_sparse_ops._variables.core import SliceCore, moving_of
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers import LossScaleOptimizer, SliceOptimizer
@@ -87,9 +88,7 @@ class Report:
             sum(getattr(w, name) for w in self) for name in ("trained", "size", "state_bytes")
         )
         rows.append(("Total", f"{trained:,} of {size:,}", "", "", f"{state:,}"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *(f"{w.path}: {note}" for w in self for note in w.notes)])
+        return "\n".join([table(rows), *(f"{w.path}: {note}" for w in self for note in w.notes)])
 
     __repr__ = __str__
 

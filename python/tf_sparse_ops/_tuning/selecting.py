@@ -12,7 +12,7 @@ from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._tuning import scoring
-from tf_sparse_ops._tuning.weights import matching, path_of
+from tf_sparse_ops._tuning.weights import matching, path_of, patterns_in
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers._slices.plan import overlap
 
@@ -116,8 +116,7 @@ def select_by_gradient(
         raise ValueError(f"fraction = {fraction!r}, but it must be above 0 and at most 1.")
     if axis is not None and not isinstance(axis, int | np.integer):
         raise TypeError(f"axis = {axis!r}, but it must be an integer or None.")
-    patterns = weights if isinstance(weights, list | tuple) else [weights]
-    if not patterns:
+    if not (patterns := patterns_in(weights)):
         raise ValueError("weights is empty, so nothing would be selected.")
     chosen = list({id(w): w for pattern in patterns for w in matching(model, pattern)}.values())
     for weight in chosen:

@@ -8,6 +8,7 @@ from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops.optimizers._base import FusedOptimizer
 from tf_sparse_ops.optimizers._features.changes import Changes
 from tf_sparse_ops.optimizers._nesting import innermost, nested, plan_of
+from tf_sparse_ops.optimizers._slices.plan import was_sliced
 
 
 def trained_by(model: Model) -> list[AnyVariable]:
@@ -15,13 +16,26 @@ def trained_by(model: Model) -> list[AnyVariable]:
     optimizer = getattr(model, "optimizer", None)
     if optimizer is None:
         raise ValueError(
-            f"{model.name} has no optimizer, so it is not known what is trained. Compile it first."
+            f"{model.name} has no optimizer, so it is not known what is trained. Compile it first, "
+            "or pass slices=."
         )
     found: list[AnyVariable] = []
     for weight in _known_weights(model):
         plan = next(filter(None, map(plan_of, nested(optimizer, weight))), None)
         found += plan.revived(model.trainable_weights).parts(weight) if plan else [weight]
     return found
+
+
+def check_optimizer_is_the_trainer(model: Model) -> None:
+    """Raises if a `SliceOptimizer` has been replaced by one that has not trained anything."""
+    if any(map(plan_of, nested(model.optimizer))) or int(model.optimizer.iterations):
+        return
+    if any(map(was_sliced, model.trainable_weights)):
+        raise ValueError(
+            f"{model.name} had a SliceOptimizer, but has been compiled again with an optimizer "
+            "that has taken no step, as keras-hub's compile(sampler=...) does. To save the slices "
+            "that were trained, call save_delta(model, path, slices=slices)."
+        )
 
 
 def _known_weights(model: Model) -> list[AnyVariable]:

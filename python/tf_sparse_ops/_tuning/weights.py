@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
@@ -56,8 +57,17 @@ def state_of(model: Model) -> list[AnyVariable]:
     return [weight for weight in weights_of(model) if id(weight) in found]
 
 
-def matching(model: Model, pattern: str | re.Pattern[str]) -> list[AnyVariable]:
-    """The trainable weights in whose path `pattern` is found. Raises if there is none."""
+def patterns_in(given: str | Sequence[str] | None) -> Sequence[str]:
+    """The regular expressions in an argument that takes one, or a list of them."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
+
+
+def matching(
+    model: Model, pattern: str | re.Pattern[str], *, trainable_only: bool = True
+) -> list[AnyVariable]:
+    """The weights in whose path `pattern` is found. Raises unless one of them is trainable."""
     if not isinstance(pattern, str | re.Pattern):
         raise TypeError(f"Weights are named by regular expressions, but got {pattern!r}.")
     try:
@@ -75,7 +85,7 @@ def matching(model: Model, pattern: str | re.Pattern[str]) -> list[AnyVariable]:
             f"{text!r} matches only weights that are not trainable, such as {path_of(found[0])}. "
             + how_to_train(found[0])
         )
-    return [weight for weight in found if id(weight) in trainable]
+    return [weight for weight in found if id(weight) in trainable or not trainable_only]
 
 
 def _nearest(text: str, paths: list[str]) -> list[str]:

@@ -30,8 +30,13 @@ class Weight:
         object.__setattr__(self, "shape", tuple(self.shape))  # JSON gives a list.
 
 
-def pair(saved: Sequence[Weight], live: Sequence[Weight]) -> dict[int, int]:
-    """For each position in `saved`, that of the same weight in `live`, unless it is in doubt."""
+def pair(
+    saved: Sequence[Weight], live: Sequence[Weight], *, by_number: bool = True
+) -> dict[int, int]:
+    """For each position in `saved`, that of the same weight in `live`, unless it is in doubt.
+
+    With `by_number`, layers that nothing else tells apart pair up if Keras numbered them alike.
+    """
     then, now = ([_parse(weight.path) for weight in weights] for weights in (saved, live))
     paths, weights = (_without_model(then, now), _without_model(now, then)), (saved, live)
     pairs: dict[int, int] = {}
@@ -71,7 +76,8 @@ def pair(saved: Sequence[Weight], live: Sequence[Weight]) -> dict[int, int]:
     )
     if saved and saved[0].checksum is not None:
         join(lambda side, i: layer(side, i)[0] in shifts and number(side, i))
-    join(number)
+    if by_number:
+        join(number)
     return pairs
 
 

@@ -93,6 +93,7 @@ class Adam(_FusedAdam, keras.optimizers.Adam):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -113,6 +114,7 @@ class AdamW(_FusedAdam, keras.optimizers.AdamW):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -133,6 +135,7 @@ class PartialRowwiseAdam(FusedOptimizer, keras.optimizers.Adam):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of Keras's `Adam` but `amsgrad`, which may also come by position.
     """
 

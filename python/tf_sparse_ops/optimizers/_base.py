@@ -100,11 +100,16 @@ class FusedOptimizer(KeepsState, Continues):
             raise ValueError(f'rounding = {value!r}, but it must be "nearest" or "stochastic".')
         if name == "seed" and not isinstance(value, int | None):
             raise TypeError(f"seed = {value!r}, but it must be an integer or None.")
+        for feature in FEATURES:
+            value = feature.accepted(value) if name in feature.options else value
         if "_state" in vars(self) and name in (*self._OPTIONS, *keras_names.OPTIONS_WITH_SLOTS):
             self._unload()
         if name in self._OPTIONS and self.built and value != getattr(self, name):
             raise ValueError(f"{name} cannot change once the optimizer is built. Make a new one.")
-        super().__setattr__(name, value)
+        if name in self._OPTIONS:  # Keras and TensorFlow would each wrap a dict, to track it.
+            self.__dict__.update({name: value})
+        else:
+            super().__setattr__(name, value)
 
     def _slot_names(self) -> Sequence[str]:
         """What Keras calls the rule's slots, in the order of the op."""
@@ -113,6 +118,12 @@ class FusedOptimizer(KeepsState, Continues):
     def _rule(self, lr: tf.Tensor, step: tf.Tensor) -> Rule:
         """The rule for the update numbered `step`, from 1. Called once per update."""
         raise NotImplementedError
+
+    def _at_factor(self, rule: Rule, factor: float) -> Rule:
+        """`rule` with `factor` times its learning rate."""
+        rate = rule.kind.rate
+        assert rate is not None
+        return Rule(rule.name, rule.arguments | {rate: rule.arguments[rate] * factor})
 
     def _build_slots(self, variables: list[AnyVariable]) -> None:
         super(KeepsState, self).build(variables)

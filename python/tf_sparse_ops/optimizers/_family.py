@@ -34,6 +34,7 @@ class SGD(FusedOptimizer, keras.optimizers.SGD):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -63,6 +64,7 @@ class Adamax(FusedOptimizer, keras.optimizers.Adamax):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -88,6 +90,7 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -127,6 +130,7 @@ class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -155,6 +159,7 @@ class RowwiseAdagrad(FusedOptimizer, keras.optimizers.Adagrad):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of Keras's `Adagrad`, which may also come by position.
     """
 
@@ -182,6 +187,7 @@ class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -208,6 +214,7 @@ class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -238,6 +245,7 @@ class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 
@@ -254,6 +262,9 @@ class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
         }
         return Rule("FtrlV2", arguments)
 
+    def _at_factor(self, rule: Rule, factor: float) -> Rule:
+        return self._rule(rule.arguments["lr"] * factor, None)  # The rate is part of `l2` too.
+
 
 @register
 class Lion(FusedOptimizer, keras.optimizers.Lion):
@@ -269,6 +280,7 @@ class Lion(FusedOptimizer, keras.optimizers.Lion):
         rounding: "stochastic", with which small steps still move a 16-bit variable, or "nearest".
         seed: That of stochastic rounding. None is the same as 0.
         track_changes: Whether `save_delta` writes only the rows that changed since the last delta.
+        rate_factors: Maps regular expressions for weights' paths to multiples of the learning rate.
         **kwargs: The arguments of the Keras class, which may also come by position.
     """
 

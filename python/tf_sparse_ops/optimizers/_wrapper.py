@@ -23,6 +23,7 @@ def _options(cls: type) -> frozenset[str]:
         if "__init__" in vars(base) and base.__module__.partition(".")[0] != "builtins"
         for name in inspect.signature(base.__init__).parameters  # type: ignore[misc]
     }
+    names |= set(getattr(cls, "_OPTIONS", ()))
     return frozenset(names - {"self", "args", "kwargs", "name", "learning_rate", "inner", "slices"})
 
 

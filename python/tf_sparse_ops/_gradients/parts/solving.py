@@ -13,6 +13,7 @@ from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import along, reshape
 from tf_sparse_ops._gradients.parts import convolutions, elementwise, layouts, picks, products, sums
 from tf_sparse_ops._gradients.parts.picks import Pick, Request, Solve
+from tf_sparse_ops._private import tf_names
 
 # Gives the requested part of the op's output, or None if it cannot do better than the op.
 PartRule = Callable[[tf.Operation, Request, Solve], tf.Tensor | None]
@@ -66,6 +67,7 @@ class Solver:
         return None if part is None else reshape(part, region.shape)
 
     def _solve(self, tensor: tf.Tensor, request: Request) -> tf.Tensor:
+        tensor = tf_names.before_remat(tensor)
         # An activation that something else needs too is computed anyway. The other users of a
         # weight's gradient are mostly gradients that nobody asked for, which the graph drops.
         is_alone = sum(op.type not in _NEED_NO_VALUES for op in tensor.consumers()) <= 1

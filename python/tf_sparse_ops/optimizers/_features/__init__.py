@@ -8,6 +8,7 @@ from tf_sparse_ops.optimizers._features import (
     constraints,
     exact,
     float8,
+    rate_factors,
     renewed_rows,
     table_costs,
 )
@@ -24,4 +25,5 @@ FEATURES = (
     accumulation.Accumulation,
     constraints.Constraints,
     changes.Changes,
+    rate_factors.RateFactors,
 )

@@ -6,7 +6,7 @@ import math
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends.updates import Rule, Update
+from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._private import costs
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.exact import ExactRows, Settings
@@ -89,10 +89,11 @@ class ExactMode(Feature):
         access.for_writing(one.variable, by=one.trained.owners)
         return self._rows[one.trained].with_catch_up(update)
 
-    def after_update(self, step: Step, rule: Rule) -> None:
+    def after_update(self, step: Step) -> None:
         for one in step.inputs:
             if one.trained in self._rows:
-                self._rows[one.trained].record(rule, step.decay_of(one.trained))
+                rule, decay = step.rule_of(one.trained), step.decay_of(one.trained)
+                self._rows[one.trained].record(rule, decay)
 
     def finish(self, one: Trained, *, ends_training: bool) -> None:
         if one in self._rows:

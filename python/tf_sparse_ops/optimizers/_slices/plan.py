@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,8 +25,20 @@ from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers._features import table_costs
 from tf_sparse_ops.optimizers._slices.float32 import Copies, MakeVariable, needs_copy
 
+QUANTIZE_LAST = (
+    "Train a model that is not quantized. To serve it, load the delta into the float or bfloat16 "
+    'base, and then call quantize. See "Quantized models" in docs/fine-tuning.md.'
+)
 # The gradients of what is trained, what that is, and ops that raise for a bad gradient.
 Cut = tuple[list[TapeGradient | None], list[AnyVariable], list[tf.Tensor]]
+
+# Each live weight that a plan has been built to train slices of, by its `id`.
+_SLICED: weakref.WeakValueDictionary[int, AnyVariable] = weakref.WeakValueDictionary()
+
+
+def was_sliced(weight: AnyVariable) -> bool:
+    """Whether a `SliceOptimizer`, which may be gone by now, was built for slices of `weight`."""
+    return id(weight) in _SLICED
 
 
 @dataclasses.dataclass
@@ -110,6 +123,7 @@ class Plan:
                     "evicting keys. Set that layer's trainable to False."
                 )
         plan.trained = [part for weight in weights for part in plan.parts(weight)]
+        _SLICED.update({id(w): w for w in weights if tf_names.unique_id(w) in plan.by_weight})
         return plan
 
     def make_copies(self, make: MakeVariable, is_ours: Callable[[AnyVariable], bool]) -> None:
@@ -144,10 +158,8 @@ class Plan:
 def how_to_train(weight: AnyVariable) -> str:
     """What a user must do so that a model comes to train `weight`."""
     if not is_trainable(weight.dtype):
-        return (
-            f"It has dtype {tf.as_dtype(weight.dtype).name}, which no optimizer can train. Train "
-            "a model that is not quantized, and quantize it afterwards."
-        )
+        dtype = tf.as_dtype(weight.dtype).name
+        return f"It has dtype {dtype}, which no optimizer can train. {QUANTIZE_LAST}"
     if not tf_names.stored(weight).trainable:
         return "Its layer made it as not trainable, so it gets no gradient. Leave it out."
     return "Set `trainable` to True on that weight and on its layer; only the slice will change."

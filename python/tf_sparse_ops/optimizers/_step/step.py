@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
@@ -49,6 +48,11 @@ class Feature:
     def __init__(self, optimizer: Optimizer, trained: Sequence[Trained]) -> None:
         self.optimizer, self.trained = optimizer, trained
 
+    @staticmethod
+    def accepted(value: object) -> object:
+        """What the optimizer keeps when one of `options` is set to `value`. It may raise."""
+        return value
+
     def start(self) -> None:
         """Ends `build`. By now any saved state that waited for it has been loaded."""
 
@@ -66,7 +70,7 @@ class Feature:
     def after_write(self, step: Step, one: Input) -> None:
         """Is called when such a part has been written."""
 
-    def after_update(self, step: Step, rule: Rule) -> None:
+    def after_update(self, step: Step) -> None:
         """Is called when all parts have been written."""
 
     def after_step(self, step: Step) -> None:
@@ -113,6 +117,7 @@ class Step:
         checks: Ops that must pass before anything is written.
         counters: The small variables that a feature writes by `assign`, besides the optimizer's
             scalars. Under XLA they get their old values back if a check fails.
+        rate_factors: What the learning rate of some variables is multiplied by.
         first_writes: Functions that run once the checks have passed, before the update.
         before_writing: Ops that must finish before the next part of the update is written.
         iterations: The number of updates before this step. It is set once the checks have passed.
@@ -124,6 +129,7 @@ class Step:
     inputs: list[Input]
     checks: list[Op] = dataclasses.field(default_factory=list)
     counters: list[AnyVariable] = dataclasses.field(default_factory=list)
+    rate_factors: dict[Trained, float] = dataclasses.field(default_factory=dict)
     first_writes: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     before_writing: list[Op] = dataclasses.field(default_factory=list)
 
@@ -161,17 +167,23 @@ class Step:
         """The scope of one update. It gives a function that runs the rule on some gradients."""
         optimizer = self.optimizer
         rule = optimizer._rule(float64(optimizer.learning_rate), float64(self.iterations) + 1)
+        self._rules = {x: optimizer._at_factor(rule, x) for x in self.rate_factors.values()}
+        self._rules[1.0] = rule
         self._decay = None if optimizer.weight_decay is None else float64(optimizer.weight_decay)
-        yield functools.partial(self._write, rule)
+        yield self._write
         for feature in self.features:
-            feature.after_update(self, rule)
+            feature.after_update(self)
+
+    def rule_of(self, one: Trained) -> Rule:
+        """The rule of a variable in the present update."""
+        return self._rules[self.rate_factors.get(one, 1.0)]
 
     def decay_of(self, one: Trained) -> tf.Tensor | None:
         """The weight decay of a variable in the present update, if it has any."""
         decays = self._decay is not None and OptimizerState(self.optimizer).decays(one.variable)
         return self._decay if decays else None
 
-    def _write(self, rule: Rule, inputs: Sequence[Input]) -> None:
+    def _write(self, inputs: Sequence[Input]) -> None:
         updates, self.before_writing = [], []
         for one in inputs:
             trained = one.trained
@@ -179,7 +191,8 @@ class Step:
                 access.for_writing(variable, one.gradient.ids, by=trained.owners)
                 for variable in (trained.variable, *map(trained.slot, self.optimizer._slot_names()))
             )
-            update = one.gradient.to_update(rule, view.as_reals(), slots, self.decay_of(trained))
+            rule, decay = self.rule_of(trained), self.decay_of(trained)
+            update = one.gradient.to_update(rule, view.as_reals(), slots, decay)
             if trained.rounding_seed is not None:
                 rounding = Rounding(self.iterations, trained.rounding_seed)
                 update = dataclasses.replace(update, rounding=rounding)

@@ -1,0 +1,58 @@
+"""Another learning rate for some weights, as a multiple of the optimizer's."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._variables.core import weight_of
+from tf_sparse_ops.optimizers._step.step import Feature, Step
+
+
+class RateFactors(Feature):
+    """`rate_factors`. A factor follows whatever sets the rate, such as a schedule or a callback."""
+
+    options: ClassVar = {"rate_factors": None}
+
+    @staticmethod
+    def accepted(value: object) -> dict[str, float] | None:
+        if value is None:
+            return None
+        if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+            raise TypeError(
+                f"rate_factors = {value!r}, but it must be a dict from regular expressions to "
+                'numbers, such as {"head/": 10}.'
+            )
+        for pattern, factor in value.items():
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from error
+            if not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
+                raise ValueError(
+                    f"rate_factors[{pattern!r}] = {factor!r}, but it must be a number above 0."
+                )
+        return {pattern: float(factor) for pattern, factor in value.items()}
+
+    def prepare(self, step: Step) -> None:
+        if not (factors := self.optimizer.rate_factors):
+            return
+        unused = dict(factors)
+        paths = {one: label(weight_of(one.variable)).removesuffix(":0") for one in self.trained}
+        for one, path in paths.items():
+            found = [pattern for pattern in factors if re.search(pattern, path)]
+            if len(found) > 1:
+                raise ValueError(f"{path} matches {found} in rate_factors, but can have only one.")
+            for pattern in found:
+                step.rate_factors[one] = factors[pattern]
+                unused.pop(pattern, None)
+        if unused:
+            raise ValueError(
+                f"{next(iter(unused))!r} in rate_factors matches no weight that "
+                f"{self.optimizer.name} trains. Their paths end with "
+                f"{', '.join(list(paths.values())[-3:])}."
+            )
