@@ -374,3 +374,52 @@ def test_any_other_custom_gradient_stays_in_the_path():
         return outer.gradient(first, dy)
 
     assert_close(second(tf.ones([2, 4])), np.full((2, 4), 7))
+
+
+def ancestors(op):
+    found, waiting = set(), [op]
+    while waiting:
+        if (op := waiting.pop()) not in found:
+            found.add(op)
+            waiting += [*(x.op for x in op.inputs), *op.control_inputs]
+    return found
+
+
+@pytest.mark.parametrize(
+    "product",
+    [tf.matmul, keras.ops.matmul, lambda x, kernel: tf.einsum("...i,io->...o", x, kernel)],
+    ids=["batched", "reshaped", "einsum"],
+)
+def test_only_the_needed_columns_of_an_input_wait_for_the_backward_pass(product):
+    weight, tensors = tf.Variable(random((40, 6))), {}
+    view = tso.SliceVariable(weight, [7, 3])
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 40])])
+    def step(x):
+        with tf.GradientTape() as tape:
+            tensors["output"] = product(x, weight)
+            loss = tf.reduce_sum(tf.sin(tensors["output"]))
+        return tape.gradient(loss, view)
+
+    x = random((2, 3, 40), 1)
+    assert_close(step(x), np.einsum("abi,abo->io", x, np.cos(x @ weight.numpy()))[[7, 3]], 1e-4)
+    needed = ancestors(step.get_concrete_function().outputs[0].op)
+    late = [op for op in needed if tensors["output"].op in ancestors(op) - {op}]
+    assert not [x for op in late for x in op.inputs if x.shape[-1:] == [40]]
+    (columns,) = (op for op in needed if op.type == "GatherV2" and op.inputs[0].shape[-1] == 40)
+    assert columns in ancestors(tensors["output"].op)
+
+
+def test_remat_does_not_multiply_a_gate_again_for_the_sake_of_some_columns():
+    weight, x = tf.Variable(random((40, 6))), random((2, 3, 40), 1)
+    view, gated = tso.SliceVariable(weight, [7, 3]), np.sin(x) * x
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = keras.remat(lambda x: keras.ops.matmul(tf.sin(x) * x, weight))(x)
+        return tape.gradient(y, view, tf.ones([2, 3, 6]))
+
+    needed = ancestors(step.get_concrete_function(x).outputs[0].op)
+    assert [op.outputs[0].shape[-1] for op in needed if op.type == "Mul"] == [2]
+    assert_close(step(x), np.tile(gated.sum((0, 1))[[7, 3], None], 6), 1e-4)

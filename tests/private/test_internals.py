@@ -50,7 +50,7 @@ NAMES = {
         lambda _: distribute_lib,
         "_CrossReplicaThreadMode _push_per_thread_mode _pop_per_thread_mode",
     ),
-    "op": (lambda _: tf.Operation, "_update_input"),
+    "op": (lambda _: tf.Operation, "_update_input _add_control_input"),
     "replica context": (lambda _: tf.distribute.get_replica_context(), "_replica_id"),
     "Keras variable": (
         lambda _: keras.Variable(1.0),

@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -29,7 +29,10 @@ from tensorflow.python.eager.record import (
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.auto_control_deps_utils import register_read_only_resource_op
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
-from tensorflow.python.framework.ops import _gradient_registry
+from tensorflow.python.framework.ops import (
+    _gradient_registry,
+    add_exit_callback_to_default_func_graph,
+)
 from tensorflow.python.ops import (
     resource_variable_ops,
 )
@@ -205,6 +208,16 @@ def kept_by_graph(name: str, graph: tf.Graph | None = None) -> dict[Any, Any]:
 def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     """Changes an input of an op in a graph that is being traced."""
     op._update_input(position, tensor)
+
+
+def run_before(first: tf.Operation, others: Sequence[tf.Operation]) -> None:
+    """Makes earlier ops of the function that is being traced wait for `first` in the end."""
+
+    def add_edges() -> None:
+        for op in others:
+            op._add_control_input(first)
+
+    add_exit_callback_to_default_func_graph(add_edges)
 
 
 def keep_with_graph(value: object) -> None:

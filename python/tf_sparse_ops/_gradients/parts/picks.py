@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends import id_ops, shape_checks
 from tf_sparse_ops._backends.arrays import gather_along, transpose
 from tf_sparse_ops._geometry.sizes import Shape, reshape, sizes_of
+from tf_sparse_ops._private import tf_names
 
 Vector: TypeAlias = np.ndarray | tf.Tensor  # Of int64, all in range.
 
@@ -134,6 +135,29 @@ def take(tensor: tf.Tensor, request: Request) -> tf.Tensor:
             tensor = take_along(tensor, start, flat)
         held = [*others[:start], pick, *others[start:]]
     return arrange(tensor, held, request.picks)
+
+
+def take_early(tensor: tf.Tensor, request: Request) -> tf.Tensor:
+    """`take`, which the other users of `tensor` then wait for, so it never keeps `tensor` alive.
+
+    Left to itself, TensorFlow runs the op that became ready last, and may put this one off until
+    the backward pass.
+    """
+    users, part = tensor.consumers(), take(tensor, request)
+    vectors = [vector for pick in request.picks for vector in pick.coordinates]
+    is_fixed = bool(vectors) and not any(map(tf.is_tensor, vectors))
+    if is_fixed and tf.inside_function() and _needs_only(part, tensor):
+        tf_names.run_before(part.op, users)
+    return part
+
+
+def _needs_only(part: tf.Tensor, source: tf.Tensor) -> bool:
+    """Whether `part` waits for nothing but `source`. Otherwise a wait for it could be a circle."""
+    return part is source or (
+        part.graph is source.graph
+        and not part.op.control_inputs
+        and all(_needs_only(x, source) for x in part.op.inputs)
+    )
 
 
 def bounding_box(request: Request) -> tuple[Request, Request]:

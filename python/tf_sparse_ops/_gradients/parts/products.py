@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 import string
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.sizes import as_shape, sizes_of
-from tf_sparse_ops._gradients.parts import picks
+from tf_sparse_ops._gradients.parts import elementwise, layouts, picks
 from tf_sparse_ops._gradients.parts.picks import Pick, Request, Solve
 
 OPS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
@@ -31,11 +31,12 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """An einsum of two operands, in which a label has one size wherever it stands."""
+    """An einsum of two operands. Along the labels in `batch`, a size that is not known may be 1."""
 
     left: Operand
     right: Operand
     output: str
+    batch: str
 
     @staticmethod
     def of(op: tf.Operation) -> Product | None:
@@ -71,7 +72,7 @@ class Product:
         output = output.replace("...", batch)
         if any(len(set(x)) < len(x) for x in (left.labels, right.labels, output)):
             return None  # A diagonal.
-        return Product(*_broadcast(left, right, batch), output)
+        return Product(*_without_ones(left, right, batch), output, batch)
 
     def summed(self, axes: Collection[int]) -> Product:
         """The product, summed over `axes` of its output."""
@@ -83,7 +84,12 @@ class Product:
         if not all(self._is_worth_sampling(pick, request) for pick in request.picks):
             return picks.through_box(request, self.part)
         names = {pick: self.output[pick.axes[0]] for pick in request.picks}
-        left, right = (self._operand_for(x, request, names) for x in (self.left, self.right))
+        # To broadcast an input needs the shape of the gradient. If its part is taken before that,
+        # the rest of it can be freed in the forward pass.
+        kept = [label for label in self.batch if label in self.output]
+        left, right = _broadcast(self.left, self.right, kept)
+        left, right = (self._operand_for(x, request, names) for x in (left, right))
+        left, right = _broadcast(left, right, [x for x in self.batch if x not in kept])
         equation = f"{left.labels},{right.labels}->{''.join(names.values())}"
         return tf.einsum(equation, left.tensor, right.tensor)
 
@@ -113,23 +119,51 @@ class Product:
         for axis, place in axes.items():
             shape[place] = request.shape[axis]
         order = tuple(sorted(own, key=lambda pick: min(pick.axes)))
-        part = picks.take(operand.tensor, Request(tuple(shape), order))
+        part = _take(operand.tensor, Request(tuple(shape), order))
         return Operand(part, "".join(own[pick] for pick in order))
 
 
-def _broadcast(left: Operand, right: Operand, batch: str) -> tuple[Operand, Operand]:
-    """The operands, with equal sizes on each of the axes `batch` that both keep."""
+def _take(tensor: tf.Tensor, request: Request) -> tf.Tensor:
+    """`picks.take_early`, but for an elementwise product, as in a gated MLP, from its factors.
+
+    The backward pass needs those anyway. So under `keras.remat` the whole product is not computed
+    again.
+    """
+    op, part = tensor.op, None
+    is_plain = not op.control_inputs and "_gradient_op_type" not in op.node_def.attr
+    is_static = tensor.shape.is_fully_defined() and tuple(tensor.shape) == request.shape
+    if is_plain and is_static and not all(pick.is_whole for pick in request.picks):
+        if op.type == "Reshape" and op.inputs[0].op.type == "Mul":
+            part = layouts.part_of_reshape(op, request, _take)
+        elif op.type == "Mul":
+            part = elementwise.part_of_elementwise(op, request, picks.take_early)
+    return picks.take_early(tensor, request) if part is None else part
+
+
+def _sizes_along(label: str, *operands: Operand) -> list[int | None]:
+    """The operands' sizes along `label`, or nothing unless all of them have it."""
+    if any(label not in x.labels for x in operands):
+        return []
+    return [x.tensor.shape[x.labels.index(label)] for x in operands]
+
+
+def _without_ones(left: Operand, right: Operand, batch: str) -> tuple[Operand, Operand]:
+    """The operands, without the axes of `batch` along which one is known to be broadcast."""
     for label in batch:
-        if label not in left.labels or label not in right.labels:
-            continue
-        first, second = (x.tensor.shape[x.labels.index(label)] for x in (left, right))
-        if first == 1:
+        sizes = _sizes_along(label, left, right)
+        if sizes[:1] == [1]:
             left = _without(left, label)
-        elif second == 1:
+        elif sizes[1:] == [1]:
             right = _without(right, label)
-        elif None in (first, second):
+    return left, right
+
+
+def _broadcast(left: Operand, right: Operand, labels: Iterable[str]) -> tuple[Operand, Operand]:
+    """The operands, with equal sizes along `labels`, even where those are not known yet."""
+    for label in labels:
+        if None in (sizes := _sizes_along(label, left, right)):
             a, b = (sizes_of(x.tensor)[x.labels.index(label)] for x in (left, right))
-            size = first or second or tf.where(tf.equal(a, 1), b, a)
+            size = sizes[0] or sizes[1] or tf.where(tf.equal(a, 1), b, a)
             left, right = _stretched(left, label, size), _stretched(right, label, size)
     return left, right
 
