@@ -10,7 +10,7 @@ trap 'rm -rf "$scratch"' EXIT
 "$python" "$here/wordnet.py" "${3:-/usr/share/wordnet}" --steps 10 --plot "$scratch/wordnet.png"
 test -s "$scratch/wordnet.png"
 "$python" "$here/open_vocabulary.py" "${3:-/usr/share/wordnet}" --steps 12 --capacity 8192
-TSO_WHEEL=${2:?Give a wheel.} "$here/new_tokens.sh" --steps 3
-TSO_WHEEL=$2 "$here/fine_tune.sh" "${3:-/usr/share/wordnet}" --blocks 1 --steps 2 --held-out 16 \
-  --plot "$scratch/fine_tune.png"
-test -s "$scratch/fine_tune.png"
+TSO_WHEEL=${2:?Give a wheel.} "$here/new_tokens.sh" --steps 3 # This installs it for the rest.
+small=("${3:-/usr/share/wordnet}" --blocks 1 --steps 2 --held-out 16 --seeds 1)
+"$here/fine_tune.sh" "${small[@]}" --search 0
+"$here/fine_tune.sh" "${small[@]}" --task dictionary --methods slices frozen --search 1
