@@ -51,10 +51,15 @@ def test_no_link_of_a_chain_is_overwritten(tmp_path):
     with pytest.raises(ValueError, match="must not be overwritten"):
         model.fit(X, Y, callbacks=[DeltaCheckpoint(tmp_path / "task.h5")], verbose=0)
     assert not int(model.optimizer.iterations)
-    model.fit(X, Y, epochs=2, callbacks=[DeltaCheckpoint(tmp_path / "{epoch}.h5")], verbose=0)
+    earlier = build(tso.optimizers.SGD(0.2, track_changes=True))  # Its chain may be replaced.
+    for one in (earlier, model):
+        one.fit(X, Y, epochs=2, callbacks=[DeltaCheckpoint(tmp_path / "{epoch}.h5")], verbose=0)
+    expected = model.get_weights()
+    with pytest.raises(ValueError, match="must not be overwritten"):
+        model.fit(X, Y, callbacks=[DeltaCheckpoint(tmp_path / "{epoch}.h5")], verbose=0)
     for epoch in (1, 2):
         tso.load_delta(served, tmp_path / f"{epoch}.h5")
-    assert_same_bits(served.get_weights(), model.get_weights())
+    assert_same_bits(served.get_weights(), expected)
     each_batch = DeltaCheckpoint(tmp_path / "next{epoch}.h5", save_freq=1)
     with pytest.raises(ValueError, match="must not be overwritten"):
         model.fit(X, Y, 4, callbacks=[each_batch], verbose=0)
@@ -65,7 +70,9 @@ def test_no_link_of_a_chain_is_overwritten(tmp_path):
     assert_same_bits(tso.read_delta(tmp_path / "task.h5")[0].values, model.get_weights()[0])
 
 
-def test_a_tf_keras_model_is_refused(tmp_path):
+def test_a_tf_keras_model_and_the_name_of_a_model_file_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"must end in \.h5"):
+        DeltaCheckpoint(tmp_path / "best.keras")
     model = tf_keras.Sequential([tf_keras.layers.Dense(2)])
     model.compile("sgd", "mse")
     with pytest.raises(TypeError, match="LambdaCallback"):

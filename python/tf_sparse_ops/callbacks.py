@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._tuning import delta_file
 from tf_sparse_ops._tuning.deltas import save_delta
 from tf_sparse_ops._tuning.trained import tracking_of
 
@@ -52,9 +53,10 @@ class DeltaCheckpoint(keras.callbacks.ModelCheckpoint):
         slices: Sequence[AnyVariable] | None = None,
         **kwargs: Any,
     ) -> None:
+        if not os.fspath(filepath).endswith(".h5"):
+            raise ValueError(f"filepath = {filepath!r}, but that of a delta must end in .h5.")
         super().__init__(filepath, *args, **kwargs)
         self._slices = slices
-        self._paths_in_chain: set[str] = set()
 
     def set_model(self, model: keras.Model) -> None:
         if not isinstance(model, keras.Model):
@@ -70,23 +72,32 @@ class DeltaCheckpoint(keras.callbacks.ModelCheckpoint):
         return None if model is None else _SavedBy(model, self._save)
 
     def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
-        if self._writes_a_chain() and "{" not in self.filepath:
+        if self._links_so_far() is not None and "{" not in self.filepath:
             raise _breaks_the_chain(self.filepath)
         super().on_train_begin(logs)
 
-    def _writes_a_chain(self) -> bool:
-        return self._slices is None and bool(tracking_of(super().model))
+    def _links_so_far(self) -> int | None:
+        """How many deltas the chain has, if this callback writes one."""
+        tracking = tracking_of(super().model) if self._slices is None else []
+        return int(tracking[0].chain.numpy()[0]) if tracking else None
 
     def _save(self, path: str) -> None:
-        if path in self._paths_in_chain:
+        if (count := self._links_so_far()) and 0 < _number_in_chain(path) <= count:
             raise _breaks_the_chain(path)
         save_delta(super().model, path, slices=self._slices)
-        if self._writes_a_chain():
-            self._paths_in_chain.add(path)
+
+
+def _number_in_chain(path: str) -> int:
+    """0 unless `path` holds a delta of a chain."""
+    try:
+        return int(delta_file.read(path).attributes.get("number", 0))
+    except (FileNotFoundError, ValueError):
+        return 0
 
 
 def _breaks_the_chain(path: str) -> ValueError:
     return ValueError(
         f"With track_changes each delta needs those before it, so {path} must not be overwritten. "
-        'Put "{epoch}" in the path, and "{batch}" too if save_freq is a number.'
+        'Put "{epoch}" in the path, and "{batch}" too if save_freq is a number. To go on in a '
+        "second fit, pass initial_epoch."
     )

@@ -84,6 +84,32 @@ def test_a_factor_follows_the_rate_and_is_saved(tmp_path, source, mode, dtype):
     )
 
 
+@keras.saving.register_keras_serializable("tests")
+class Unnamed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.body, self.head = (keras.layers.Dense(2, use_bias=False) for _ in range(2))
+
+    def build(self, shape):
+        self.call(tf.zeros([1, 3]))
+
+    def call(self, x):
+        return self.head(self.body(x))
+
+
+def test_a_factor_stays_with_a_layer_that_a_load_numbers_anew(tmp_path):
+    model = Unnamed()
+    model(X)
+    model.set_weights([random(w.shape, i) for i, w in enumerate(model.weights)])
+    inner = tso.optimizers.SGD(0.125, rate_factors={f"{model.head.name}/": 0.25})
+    model.compile(tso.optimizers.SliceOptimizer(inner, tso.select(model, {"kernel": [0]})), "mse")
+    for _ in range(3):
+        model.train_on_batch(X, Y)
+        model.save(tmp_path / "model.keras")
+        model = keras.models.load_model(tmp_path / "model.keras")
+    assert_close(np.concatenate(model.get_weights()), after_steps_at([0.125] * 3))
+
+
 def test_it_reaches_every_replica(mirrored):
     with mirrored.scope():
         model = build(mode="function")

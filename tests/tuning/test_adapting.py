@@ -92,3 +92,46 @@ def test_a_bfloat16_copy_follows_a_chain_in_order(tmp_path, keyed):
         with pytest.raises(ValueError, match="out of order"):
             tso.load_delta(served, tmp_path / f"{wrong}.h5", strict=False)
     assert_same_bits(served(ids), keras.ops.cast(trainer(ids), "bfloat16"))
+
+
+def named(*names):
+    """Each name is that of a layer, or with a slash that of a nested model and of its layer."""
+    outputs = inputs = keras.Input([2])
+    for outer, _, name in (name.rpartition("/") for name in names):
+        layer = keras.layers.Dense(2, None, False, "zeros", name=name)
+        outputs = (keras.Sequential([layer], name=outer) if outer else layer)(outputs)
+    return keras.Model(inputs, outputs)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "place"),
+    [
+        (["block_1", "block_2"], ["block_2", "block_3"], 0),
+        (["block_1", "block_2"], ["block_0", "block_1"], None),
+        (["fc_1", "fc_2", "fc_3"], ["fc_1", "fc_2"], 1),
+        (["item/proj", "query/proj"], ["item/proj", "user/proj"], None),
+    ],
+)
+def test_a_name_that_a_user_gave_must_be_the_same(path, saved, live, place):
+    trainer, served = named(*saved), named(*live)
+    trainer.weights[1].assign(np.ones((2, 2)))
+    tso.save_delta(trainer, path, slices=trainer.weights[1:2])
+    if place is None:
+        with pytest.raises(ValueError, match="which this model lacks"):
+            tso.load_delta(served, path, strict=False)
+    else:
+        tso.load_delta(served, path, strict=False)
+    assert [w.any() for w in served.get_weights()] == [i == place for i in range(2)]
+
+
+def test_a_nested_backbone_loads_alone_and_under_another_name(path):
+    def backbone(name):
+        layers = [keras.layers.Dense(2, None, False, "zeros") for _ in range(2)]
+        return keras.Sequential([keras.Input([2]), *layers], name=name)
+
+    trainer = keras.Sequential([backbone("body"), keras.layers.Dense(2, name="head")])
+    trainer.weights[1].assign(np.ones((2, 2)))
+    tso.save_delta(trainer, path, slices=trainer.weights[1:2])
+    for served in map(backbone, ["body", "served"]):
+        tso.load_delta(served, path, strict=False)
+        assert [w.any() for w in served.get_weights()] == [False, True]

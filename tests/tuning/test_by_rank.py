@@ -130,3 +130,19 @@ def test_a_model_with_nothing_to_slice_is_refused():
         tso.select_by_rank(model)
     with pytest.raises(ValueError, match="no linear kernel"):
         tso.select_by_rank(keras.Sequential([keras.Input([2]), keras.layers.LayerNormalization()]))
+
+
+def test_it_never_leaves_only_the_head_to_train():
+    model = build()
+    for name in "ab":
+        model.get_layer(name).enable_lora(1)
+    with pytest.raises(ValueError, match="a/kernel is not trainable"):
+        tso.select_by_rank(model, whole="head/")
+    with pytest.raises(ValueError, match="no linear kernel to slice besides those in `whole`"):
+        tso.select_by_rank(model, weights="head/", whole="head/")
+
+
+def test_a_kernel_that_its_layer_rewrites_is_taken_whole():
+    layer = keras.layers.SpectralNormalization(keras.layers.Dense(32))
+    (part,) = tso.select_by_rank(keras.Sequential([keras.Input([32]), layer]), 1)
+    assert part.shape == (32, 32)

@@ -150,3 +150,32 @@ def test_other_keys_and_later_quantizing_are_refused(tmp_path):
     served.layers[-1].quantize("int8")
     with pytest.raises(ValueError, match="has been quantized since"):
         switch.use(None)
+
+
+def test_a_model_that_holds_the_delta_already_is_no_base(tmp_path):
+    saved(path := tmp_path / "task.h5", 0, 5)
+    tso.load_delta(model := build(), path)
+    with pytest.raises(ValueError, match="already"):
+        tso.DeltaSwitch(model).add("task", path)
+
+
+def test_a_bfloat16_copy_switches_if_not_strict(tmp_path):
+    values, model = saved(path := tmp_path / "task.h5", 0, 5), build("bfloat16")
+    switch = tso.DeltaSwitch(model)
+    switch.add("task", path, strict=False)
+    switch.use("task")
+    assert_same_bits(model.weights[1].numpy(), tf.cast(values, tf.bfloat16))
+
+
+def test_scales_that_make_a_variance_negative_are_refused(tmp_path):
+    trainer, served = (
+        keras.Sequential([keras.Input([1]), keras.layers.BatchNormalization()]) for _ in range(2)
+    )
+    trainer.layers[0].moving_variance.assign([0.25])
+    tso.save_delta(trainer, tmp_path / "task.h5", slices=trainer.trainable_weights)
+    switch = tso.DeltaSwitch(served)
+    switch.add("task", tmp_path / "task.h5")
+    switch.use({"task": 0.5})
+    with pytest.raises(ValueError, match="moving_variance negative"):
+        switch.use({"task": 2})
+    assert served.get_weights()[-1].tolist() == [0.625]

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.region import Region
+from tf_sparse_ops._private import model_names
 from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._private.tf_names import unique_id
 from tf_sparse_ops._tuning import bases
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Delta, Entry
-from tf_sparse_ops._tuning.weights import path_of
+from tf_sparse_ops._tuning.weights import path_of, weights_of
 from tf_sparse_ops._variables.pairing import Weight, pair
 
 
-def entries_for(delta: Delta, live: Sequence[AnyVariable]) -> list[Entry]:
-    """The entries of `delta`, with positions in `live`, and with its shapes and dtypes."""
-    places, maps = _places(delta.weights, live), bases.keys_by_map(live)
+def entries_for(delta: Delta, model: Model) -> list[Entry]:
+    """The entries of `delta`, with the positions, shapes and dtypes of the weights of `model`."""
+    live = weights_of(model)
+    places, maps = _places(delta.weights, model), bases.keys_by_map(live)
     with_keys = {*maps, *(unique_id(keys.table) for keys in maps.values())}
     entries = []
     for entry in delta.entries:
@@ -27,7 +31,7 @@ def entries_for(delta: Delta, live: Sequence[AnyVariable]) -> list[Entry]:
         if entry.weight not in places:
             raise ValueError(
                 f"it writes {saved.path}, which this model lacks, or cannot tell from similar "
-                "weights. If it is there, give the layers of both models the same names."
+                "weights. If it is there, name its layer, and give it the same name in both models."
             )
         weight = live[places[entry.weight]]
         region = _region_in(tuple(weight.shape), entry.region)
@@ -40,13 +44,16 @@ def entries_for(delta: Delta, live: Sequence[AnyVariable]) -> list[Entry]:
     return entries
 
 
-def _places(saved: Sequence[BaseWeight], live: Sequence[AnyVariable]) -> dict[int, int]:
+def _places(saved: Sequence[BaseWeight], model: Model) -> dict[int, int]:
     """Pairs weights by their paths. Where one model has more that are alike, shapes decide."""
-    then = [Weight(weight.path, weight.shape) for weight in saved]
-    now = [Weight(path_of(weight), weight.shape) for weight in live]
-    by_path = pair(*([Weight(one.path) for one in side] for side in (then, now)), by_number=False)
-    taken = set(by_path.values())
-    return {i: j for i, j in pair(then, now, by_number=False).items() if j not in taken} | by_path
+    classes = {type(layer).__name__ for layer, _ in model_names.weights_by_layer(model)}
+    live, places = weights_of(model), dict[int, int]()
+    for by_shape, outer in itertools.product((False, True), ("", f"{model.name}/")):
+        then = [Weight(one.path, one.shape * by_shape) for one in saved]
+        now = [Weight(path_of(w).removeprefix(outer), tuple(w.shape) * by_shape) for w in live]
+        taken = set(places.values())
+        places = {i: j for i, j in pair(then, now, classes).items() if j not in taken} | places
+    return places
 
 
 def _region_in(shape: tuple[int, ...], region: Region) -> Region | None:

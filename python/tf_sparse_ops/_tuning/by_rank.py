@@ -70,7 +70,7 @@ def select_by_rank(
         raise ValueError(f"seed = {seed!r}, but it must be an integer from 0 to 2**32 - 1.")
     every = weights_of(model)
     taken_whole = {id(w) for pattern in patterns_in(whole) for w in matching(model, pattern)}
-    kernels = _chosen_kernels(model, weights)
+    kernels = _chosen_kernels(model, weights, taken_whole)
     slices = []
     for position, weight in enumerate(every):
         if id(weight) in taken_whole:
@@ -80,8 +80,10 @@ def select_by_rank(
     return Slices(slices, sum(math.prod(weight.shape) for weight in every))
 
 
-def _chosen_kernels(model: Model, weights: str | Sequence[str] | None) -> dict[int, Kernel]:
-    """The trainable kernels that `weights` names, by the id of their weight."""
+def _chosen_kernels(
+    model: Model, weights: str | Sequence[str] | None, whole: set[int]
+) -> dict[int, Kernel]:
+    """The trainable kernels that `weights` names and `whole` lacks, by the id of their weight."""
     kernels = {id(kernel.weight): kernel for kernel in kernels_of(model)}
     if weights is None:
         named = list(kernels.values())
@@ -95,11 +97,12 @@ def _chosen_kernels(model: Model, weights: str | Sequence[str] | None) -> dict[i
                     f"{path_of(found[0])}. Name those in `whole`, or slice them with tso.select."
                 )
             named += own
-    if not named:
+        if not named:
+            raise ValueError("weights is empty, so no kernel would be selected.")
+    if not (named := [kernel for kernel in named if id(kernel.weight) not in whole]):
+        besides = " besides those in `whole`" * bool(whole)
         raise ValueError(
-            f"{model.name} has no linear kernel to choose from. Slice its weights with tso.select."
-            if weights is None
-            else "weights is empty, so no kernel would be selected."
+            f"{model.name} has no linear kernel to slice{besides}. Choose slices with tso.select."
         )
     trainable = set(map(id, model.trainable_weights))
     chosen = {id(kernel.weight): kernel for kernel in named if id(kernel.weight) in trainable}
@@ -116,7 +119,7 @@ def _chosen_kernels(model: Model, weights: str | Sequence[str] | None) -> dict[i
 def _slice(kernel: Kernel, rank: int, seed: list[int]) -> SliceVariable:
     budget = rank * (kernel.features * kernel.taps + kernel.outputs)
     count = max(budget // (kernel.taps * kernel.outputs), 1)
-    if count >= kernel.features:
+    if count >= kernel.features or kernel.is_rewritten:
         return SliceVariable(kernel.weight)
     # Training resumes only with the same slices, and NumPy promises never to change this generator.
     features = np.random.RandomState(seed).permutation(kernel.features)[:count]

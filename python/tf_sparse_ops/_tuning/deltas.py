@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -135,28 +136,30 @@ def load_delta(model: Model, path: str | os.PathLike[str], *, strict: bool = Tru
             the weights that the delta writes must exist and hold its regions, and floats are cast.
             This serves a bfloat16 copy, a grown vocabulary, or a backbone without its head.
     """
-    if strict:
-        delta, weights = read_for(model, path)
-        entries = delta.entries
-    else:
-        weights, delta = weights_of(model), delta_file.read(path)
-        with _refusing(f"{path} does not fit this model:", model):
-            entries = adapting.entries_for(delta, weights)
+    delta, weights = read_for(model, path, strict=strict)
     with _refusing(f"{path} is out of order."):
         chains.check_order(model, delta, weights) if strict else chains.check_record(model, delta)
-    for write in _writes(entries, weights):
+    for write in _writes(delta.entries, weights):
         write()
     chains.note_loaded(model, delta)
 
 
 def read_for(
-    model: Model, path: str | os.PathLike[str], read: bases.Reader = bases.values_of
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    strict: bool,
+    read: bases.Reader = bases.values_of,
 ) -> tuple[Delta, list[AnyVariable]]:
-    """Reads a delta, and finds the weight of `model` for each one that it lists.
+    """Reads a delta, and lists the weights of `model` by the positions that its entries name.
 
-    Raises unless `model`, with the values that `read` gives for its weights, is the delta's base.
+    With `strict`, it raises unless the values that `read` gives for them are the delta's base.
     """
     live, problem = weights_of(model), f"{path} is a delta for another base model:"
+    if not strict:
+        delta = delta_file.read(path)
+        with _refusing(f"{path} does not fit this model:", model):
+            return dataclasses.replace(delta, entries=adapting.entries_for(delta, model)), live
     weights: list[AnyVariable] = []
 
     def find(saved: list[BaseWeight]) -> None:

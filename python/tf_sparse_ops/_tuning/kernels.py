@@ -26,6 +26,7 @@ class Kernel:
         input_axes: The axes along which it meets the features, or channels, of the layer's input.
         taps: At how many positions it meets each of those. Only a convolution has several.
         outputs: How many outputs one matrix has.
+        is_rewritten: Whether its layer changes all of it in training, so that a delta needs all.
     """
 
     weight: AnyVariable
@@ -33,6 +34,7 @@ class Kernel:
     input_axes: tuple[int, ...]
     taps: int
     outputs: int
+    is_rewritten: bool = False
 
     @property
     def features(self) -> int:
@@ -53,13 +55,18 @@ def kernels_of(model: Model) -> list[Kernel]:
     """
     found: dict[int, Kernel] = {}
     in_loops: set[int] = set()
+    rewritten: set[int] = set()
     for layer, weights in model_names.weights_by_layer(model):
         if _is_a(layer, "RNN"):
             in_loops.update(map(id, layer.weights))
+        if _is_a(layer, "SpectralNormalization"):
+            rewritten.update(map(id, layer.weights))
         for weight in weights:
             is_kernel = re.search(r"(^|/)(pointwise_)?kernel$", path_of(weight))
             if is_kernel and 0 not in weight.shape and (kernel := _kernel(layer, weight)):
-                found[id(weight)] = kernel
+                found[id(weight)] = dataclasses.replace(
+                    kernel, is_rewritten=id(weight) in rewritten
+                )
     return [kernel for identity, kernel in found.items() if identity not in in_loops]
 
 

@@ -74,7 +74,7 @@ class DeltaSwitch:
         layers = (layer for layer, own in model_names.weights_by_layer(model) if own)
         self._modes = [(layer, getattr(layer, "quantization_mode", None)) for layer in layers]
 
-    def add(self, name: str, path: str | os.PathLike[str]) -> None:
+    def add(self, name: str, path: str | os.PathLike[str], *, strict: bool = True) -> None:
         """Reads a delta and checks it against the base, whichever task is in use.
 
         The model does not change. A delta that has this name already is replaced from the next
@@ -83,12 +83,13 @@ class DeltaSwitch:
         Args:
             name: What `use` calls it.
             path: A file of `save_delta`.
+            strict: With False, the model may differ from the base, as for `load_delta`.
         """
         if not isinstance(name, str):
             raise TypeError(f"name = {name!r}, but it must be a string.")
         with self._lock, tf_names.eager_mode():
             self._check_weights()
-            delta, weights = deltas.read_for(self._model, path, self._base_of)
+            delta, weights = deltas.read_for(self._model, path, strict=strict, read=self._base_of)
             maps = bases.keys_by_map(weights)
             if "number" in delta.attributes:
                 raise ValueError(
@@ -106,6 +107,11 @@ class DeltaSwitch:
                         "cannot undo. Use load_delta."
                     )
                 patches[tf_names.unique_id(weight), entry.region.digest] = patch
+            if not patches:
+                raise ValueError(
+                    f"The model has the values of {path} already, so it is not that delta's base, "
+                    "or nothing was trained. Make the DeltaSwitch for a copy of the base."
+                )
             self._tasks[name] = patches
 
     def use(self, choice: str | Mapping[str, float] | None) -> None:
@@ -188,10 +194,11 @@ def _sum(terms: Sequence[tuple[Place, _Patch, float]]) -> dict[Place, _Patch]:
     if [scale for *_, scale in terms] == [1]:
         return patches
     part = terms[0][1].part
+    path = path_of(weight_of(part))
     if not (part.dtype.is_floating or part.dtype.is_complex):
         raise ValueError(
-            f"{path_of(weight_of(part))} has dtype {part.dtype.name}, so its changes cannot be "
-            "scaled or added up. Use one delta at a time."
+            f"{path} has dtype {part.dtype.name}, so its changes cannot be scaled or added up. "
+            "Use one delta at a time."
         )
     wide = tf.complex128 if part.dtype.is_complex else tf.float64
     changes = [
@@ -201,5 +208,10 @@ def _sum(terms: Sequence[tuple[Place, _Patch, float]]) -> dict[Place, _Patch]:
     for place, patch in patches.items():
         change = sum(transfer(values, region, patch.region) for values, region in changes)
         values = tf.cast(tf.cast(patch.base, wide) + change, part.dtype)
+        if path.endswith("variance") and tf.reduce_any(values < 0):
+            raise ValueError(
+                f"These scales would make {path} negative, and the model's outputs NaN. Use scales "
+                "that are positive and add up to at most 1, or train with that layer frozen."
+            )
         patches[place] = dataclasses.replace(patch, values=values)
     return patches

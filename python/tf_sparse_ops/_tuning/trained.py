@@ -34,7 +34,8 @@ def check_optimizer_is_the_trainer(model: Model) -> None:
         raise ValueError(
             f"{model.name} had a SliceOptimizer, but has been compiled again with an optimizer "
             "that has taken no step, as keras-hub's compile(sampler=...) does. To save the slices "
-            "that were trained, call save_delta(model, path, slices=slices)."
+            "that were trained, call save_delta(model, path, slices=slices). If it had "
+            'others="train", add the weights that have no slice to that list.'
         )
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 Path = tuple[tuple[str, int], ...]  # The name and the number of each level, as in `dense_2`.
 
@@ -31,14 +31,17 @@ class Weight:
 
 
 def pair(
-    saved: Sequence[Weight], live: Sequence[Weight], *, by_number: bool = True
+    saved: Sequence[Weight], live: Sequence[Weight], classes: Collection[str] | None = None
 ) -> dict[int, int]:
     """For each position in `saved`, that of the same weight in `live`, unless it is in doubt.
 
-    With `by_number`, layers that nothing else tells apart pair up if Keras numbered them alike.
+    Give `classes`, the names of the classes of the model's layers, where nothing will check the
+    result. Then only a name that Keras made from one of those may differ, and only in its number.
     """
-    then, now = ([_parse(weight.path) for weight in weights] for weights in (saved, live))
-    paths, weights = (_without_model(then, now), _without_model(now, then)), (saved, live)
+    stems = None if classes is None else {name.lower() for name in classes}
+    then, now = ([_parse(weight.path, stems) for weight in weights] for weights in (saved, live))
+    paths = (then, now) if stems else (_without_model(then, now), _without_model(now, then))
+    weights = (saved, live)
     pairs: dict[int, int] = {}
 
     def join(detail: Callable[[int, int], Hashable], *, alone: bool = False) -> None:
@@ -76,7 +79,7 @@ def pair(
     )
     if saved and saved[0].checksum is not None:
         join(lambda side, i: layer(side, i)[0] in shifts and number(side, i))
-    if by_number:
+    if not stems:
         join(number)
     return pairs
 
@@ -104,9 +107,14 @@ def pair_all(saved: Sequence[str], live: Sequence[str]) -> list[int]:
     )
 
 
-def _parse(path: str) -> Path:
-    matches = (re.fullmatch(r"(.*?)(?:_(\d+))?", name, re.DOTALL) for name in path.split("/"))
-    return tuple((match[1], int(match[2] or 0)) for match in matches if match)
+def _parse(path: str, stems: Collection[str] | None = None) -> Path:
+    """With `stems`, a number counts as one only after one of those, written without `_`."""
+    levels = []
+    for name in path.split("/"):
+        match = re.fullmatch(r"(.*)_(\d+)", name, re.DOTALL)
+        is_numbered = match and (stems is None or match[1].replace("_", "") in stems)
+        levels.append((match[1], int(match[2])) if match and is_numbered else (name, 0))
+    return tuple(levels)
 
 
 def _without_model(paths: list[Path], others: list[Path]) -> list[Path]:

@@ -52,12 +52,14 @@ class _State:
         trained: The state of each variable, by its `target_id`.
         features: One object of each class in `FEATURES`.
         was_traced: Whether a step has been traced, after which its slots cannot be replaced.
+        has_saved_options: Whether the options come from a config, whose state is yet to be loaded.
     """
 
     first_slot: int
     trained: dict[str, Trained] = dataclasses.field(default_factory=dict)
     features: list[Feature] = dataclasses.field(default_factory=list)
     was_traced: bool = False
+    has_saved_options: bool = False
 
 
 class FusedOptimizer(KeepsState, Continues):
@@ -93,6 +95,13 @@ class FusedOptimizer(KeepsState, Continues):
         """The arguments that make this optimizer, but for ours that have their default."""
         changed = [name for name, x in self._OPTIONS.items() if getattr(self, name) != x]
         return super().get_config() | {name: getattr(self, name) for name in changed}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> FusedOptimizer:
+        """Undoes `get_config`."""
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._state.has_saved_options = True
+        return optimizer
 
     def __setattr__(self, name: str, value: object) -> None:
         value = plain_int(value)
@@ -170,6 +179,12 @@ class FusedOptimizer(KeepsState, Continues):
     def _restored(self) -> None:
         for feature in self._state.features:
             feature.restored()
+
+    def _renamed(self, saved_paths: Mapping[str, str]) -> None:
+        if self._state.has_saved_options and saved_paths:
+            self._state.has_saved_options = False
+            for feature in self._state.features:
+                feature.renamed(saved_paths)
 
     def add_variable_from_reference(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -120,6 +120,11 @@ class SliceOptimizer(Wrapper, KeepsState):
         for one in innermost(self):
             if isinstance(one, KeepsState):
                 one._restored()
+
+    def _renamed(self, saved_paths: Mapping[str, str]) -> None:
+        for one in innermost(self):
+            if isinstance(one, KeepsState):
+                one._renamed(saved_paths)
 
     def _reset(self, variable: AnyVariable, rows: Ids) -> None:
         inner = keeper_of(self.inner_optimizer, variable)

@@ -56,3 +56,18 @@ class RateFactors(Feature):
                 f"{self.optimizer.name} trains. Their paths end with "
                 f"{', '.join(list(paths.values())[-3:])}."
             )
+
+    def renamed(self, saved_paths: Mapping[str, str]) -> None:
+        # Keras numbers the unnamed layers of a subclassed model anew when it loads one.
+        factors = self.optimizer.rate_factors or {}
+        then, now = (
+            {
+                f"^{re.escape(live)}$": factor
+                for live, saved in saved_paths.items()
+                for pattern, factor in factors.items()
+                if re.search(pattern, saved if is_saved else live)
+            }
+            for is_saved in (True, False)
+        )
+        if then and then != now:
+            vars(self.optimizer)["rate_factors"] = then

@@ -217,6 +217,10 @@ class SavedState:
                 variables[i].assign(saved.values[place]())
         if len(places) < len(variables):
             optimizer._restored()
+        if saved.manifest is not None:
+            live = Manifest.of([], optimizer._targets, with_values=saved.weights_are_loaded).weights
+            pairs = pair(then := saved.manifest.weights, live)
+            optimizer._renamed({live[j].path: then[i].path for i, j in pairs.items()})
 
 
 def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -101,6 +101,9 @@ class KeepsState(keras.optimizers.Optimizer):
 
     def _restored(self) -> None:
         """Called after a load of state that lacks some variables, as a stock optimizer's does."""
+
+    def _renamed(self, saved_paths: Mapping[str, str]) -> None:
+        """Called after a load from a Keras file, with the path that it has for each live one."""
 
     def _weights_for(
         self, saved: list[AnyVariable], trainable: list[AnyVariable]

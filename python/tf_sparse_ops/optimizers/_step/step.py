@@ -85,6 +85,9 @@ class Feature:
         `before` is its predecessor, if the same optimizer has been built again.
         """
 
+    def renamed(self, saved_paths: Mapping[str, str]) -> None:
+        """Is told what a Keras file called each weight, if the options came from that file too."""
+
     def finish(self, one: Trained, *, ends_training: bool) -> None:
         """Completes the work that it has deferred."""
 
