@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -56,9 +57,9 @@ class LowRank(keras.Layer):
 
 
 def slices(
-    model: keras.Model, backbone: keras.Model, head: str | None, seed: int
+    model: keras.Model, backbone: keras.Model, head: str | None, seed: int, blocks: bool = False
 ) -> list[tso.SliceVariable]:
-    return tso.select_by_rank(model, RANK, whole=head, seed=seed)
+    return tso.select_by_rank(model, RANK, whole=head, seed=seed, blocks=blocks)
 
 
 def keras_lora(model: keras.Model, backbone: keras.Model, *_: object) -> None:
@@ -84,11 +85,12 @@ def floor(model: keras.Model, *_: object) -> list[tso.SliceVariable]:
 
 
 METHODS = {
-    "slices": Method(slices, 3e-3),
+    "rows": Method(slices, 3e-3),
+    "blocks": Method(functools.partial(slices, blocks=True), 1e-2),
     "keras_lora": Method(keras_lora, 3e-3),
     "lora_on_all": Method(lora_on_all, 3e-3),
     "full": Method(lambda *_: None, 1e-4),
     "frozen": Method(frozen, None),
 }
-TIMED = {name: METHODS[name].prepare for name in ("slices", "keras_lora", "lora_on_all", "full")}
+TIMED = {name: method.prepare for name, method in METHODS.items() if method.first_rate}
 TIMED |= {"keras_lora_on_all": keras_lora_on_all, "floor": floor}
