@@ -67,7 +67,6 @@ def _lora(model: keras.Model) -> keras.Optimizer:
 # kernel, so gradients flow back through all blocks but next to none is computed for a weight.
 METHODS: dict[str, Callable[[keras.Model], keras.Optimizer]] = {
     "ours": lambda model: _on(tso.select_by_rank(model, RANK)),
-    "ours_blocks": lambda model: _on(tso.select_by_rank(model, RANK, blocks=True)),
     "floor": lambda model: _on(
         [tso.SliceVariable(model.layers[0].attention[2].kernel, np.s_[:1, :1, :1])]
     ),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
@@ -57,9 +56,9 @@ class LowRank(keras.Layer):
 
 
 def slices(
-    model: keras.Model, backbone: keras.Model, head: str | None, seed: int, blocks: bool = False
+    model: keras.Model, backbone: keras.Model, head: str | None, seed: int
 ) -> list[tso.SliceVariable]:
-    return tso.select_by_rank(model, RANK, whole=head, seed=seed, blocks=blocks)
+    return tso.select_by_rank(model, RANK, whole=head, seed=seed)
 
 
 def keras_lora(model: keras.Model, backbone: keras.Model, *_: object) -> None:
@@ -85,12 +84,11 @@ def floor(model: keras.Model, *_: object) -> list[tso.SliceVariable]:
 
 
 METHODS = {
-    "rows": Method(slices, 3e-3),
-    "blocks": Method(functools.partial(slices, blocks=True), 1e-2),
+    "slices": Method(slices, 3e-3),
     "keras_lora": Method(keras_lora, 3e-3),
     "lora_on_all": Method(lora_on_all, 3e-3),
     "full": Method(lambda *_: None, 1e-4),
     "frozen": Method(frozen, None),
 }
-TIMED = {name: method.prepare for name, method in METHODS.items() if method.first_rate}
+TIMED = {name: METHODS[name].prepare for name in ("slices", "keras_lora", "lora_on_all", "full")}
 TIMED |= {"keras_lora_on_all": keras_lora_on_all, "floor": floor}

@@ -13,4 +13,4 @@ test -s "$scratch/wordnet.png"
 TSO_WHEEL=${2:?Give a wheel.} "$here/new_tokens.sh" --steps 3 # This installs it for the rest.
 small=("${3:-/usr/share/wordnet}" --blocks 1 --steps 2 --held-out 16 --seeds 1)
 "$here/fine_tune.sh" "${small[@]}" --search 0
-"$here/fine_tune.sh" "${small[@]}" --task dictionary --methods rows frozen --search 1
+"$here/fine_tune.sh" "${small[@]}" --task dictionary --methods slices frozen --search 1

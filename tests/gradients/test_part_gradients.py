@@ -423,26 +423,3 @@ def test_remat_does_not_multiply_a_gate_again_for_the_sake_of_some_columns():
     needed = ancestors(step.get_concrete_function(x).outputs[0].op)
     assert [op.outputs[0].shape[-1] for op in needed if op.type == "Mul"] == [2]
     assert_close(step(x), np.tile(gated.sum((0, 1))[[7, 3], None], 6), 1e-4)
-
-
-@pytest.mark.parametrize("xla", [False, True])
-@pytest.mark.parametrize("spoiled", [False, True])
-def test_blocks_in_any_order_and_what_only_starts_like_blocks(spoiled, xla):
-    weight, x = tf.Variable(random((9, 8))), random((4, 9), 1)
-    rows, columns = np.array([[5, 0, 2], [1, 8, 3]]), np.array([[7, 1], [1, 4]])
-    keys = [
-        [array.copy() for array in np.broadcast_arrays(*key)]
-        for key in [(rows[:, :, None], columns[:, None]), (rows[:, None], columns[:, :, None])]
-    ]
-    for key in keys if spoiled else []:
-        key[1][-1, -1, -1] = 0
-    views = [tso.SliceVariable(weight, tuple(key)) for key in keys]
-
-    @tf.function(jit_compile=xla)
-    def step(x):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(tf.sin(x @ weight))
-        return tape.gradient(loss, views)
-
-    for key, actual in zip(keys, step(x), strict=True):
-        assert_close(actual, (x.T @ np.cos(x @ weight.numpy()))[tuple(key)], 1e-4)

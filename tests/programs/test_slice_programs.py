@@ -22,7 +22,6 @@ PARTS = [
     [np.s_[:, [2, 0]], np.s_[1:, 3]],
     [np.s_[[0, 3, 2], [1, 1, 3]]],
     [np.s_[2, None, 1]],
-    [np.s_[[[[0], [1]], [[3], [2]]], [[[2, 0]], [[1, 3]]]]],  # Two blocks.
 ]
 KEYS = one_of(*(key for keys in PARTS for key in keys), ...)
 SMOOTH = {"epsilon": 1e-2}  # A small one turns the rounding of a zero gradient into a whole step.

@@ -1,8 +1,5 @@
 """`select_by_rank`. test_hub_models.py tries it on the models of keras-hub."""
 
-import re
-
-import costs
 import keras
 import numpy as np
 import pytest
@@ -64,29 +61,6 @@ def test_a_slice_is_all_that_multiplies_some_inputs(name, lib):
     per_feature = inputs // 48 * outputs
     assert 0 <= RANK * (inputs + outputs) - kept.sum() * per_feature < per_feature
     assert slices.size * 48 == kept.sum() * np.prod(kernel.shape)
-
-
-@pytest.mark.parametrize("name", [*list(LAYERS)[:7], "conv1d"])
-def test_blocks_get_their_part_of_the_gradient_and_no_more_is_computed(name):
-    make, shape, *_ = LAYERS[name]
-    model, x = keras.Sequential([keras.Input(shape), make(keras.layers)]), random((2, *shape))
-    (part,) = slices = tso.select_by_rank(model, RANK, blocks=True)
-    kernel, budget = part.parent, tso.select_by_rank(model, RANK).size
-    assert 0.75 * budget <= slices.size <= budget
-    assert name == "conv1d" or part.shape[-3:] in [(5, 9, 2), (4, 12, 3), (6, 8, 2)]
-
-    def gradient(x, source):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(tf.sin(model(x)))
-        return tape.gradient(loss, source)
-
-    step = tf.function(lambda x: gradient(x, part), input_signature=[tf.TensorSpec([None, *shape])])
-    outputs = costs.outputs_of(step.get_concrete_function().graph, [tf.constant(x)])
-    products = [n for op, n in outputs if re.search("MatMul|Einsum|Conv", op)]
-    assert max(products) < np.prod(kernel.shape)
-    actual = step(x)
-    kernel.assign(gradient(x, kernel))
-    assert_close(actual, part.numpy(), 1e-4)
 
 
 def test_a_model_of_keras_applications():

@@ -1,4 +1,4 @@
-"""Chooses rows or blocks of every linear kernel, with as many elements as LoRA would train."""
+"""Chooses random input rows of every linear kernel, with as many elements as LoRA would train."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._tuning.kernels import Kernel, kernels_of
 from tf_sparse_ops._tuning.weights import matching, path_of, patterns_in, weights_of
@@ -42,7 +41,6 @@ def select_by_rank(
     weights: str | Sequence[str] | None = None,
     whole: str | Sequence[str] | None = None,
     seed: int = 0,
-    blocks: bool = False,
 ) -> Slices:
     """Makes a slice of each linear kernel, with as many elements as LoRA of `rank` would train.
 
@@ -62,8 +60,6 @@ def select_by_rank(
             for depthwise and grouped ones, and those inside a recurrent layer.
         whole: The same, for weights that are trained whole, such as those of a new head.
         seed: Decides which inputs are chosen. The same seed gives the same slices on any machine.
-        blocks: Whether to take blocks along each kernel's diagonal in place of rows. They reach
-            nearly every input and so learn faster, but need more memory. Convolutions keep rows.
 
     Returns:
         A list of slices in the order of the model's layers. Its `size` is their number of elements.
@@ -77,12 +73,10 @@ def select_by_rank(
     kernels = _chosen_kernels(model, weights, taken_whole)
     slices = []
     for position, weight in enumerate(every):
-        kernel = kernels.get(id(weight))
-        if id(weight) in taken_whole or (kernel and kernel.is_rewritten):
+        if id(weight) in taken_whole:
             slices.append(SliceVariable(weight))
-        elif kernel:
-            key = _blocks(kernel, rank) if blocks else None
-            slices.append(SliceVariable(weight, key or _rows(kernel, rank, [seed, position])))
+        elif kernel := kernels.get(id(weight)):
+            slices.append(_slice(kernel, rank, [seed, position]))
     return Slices(slices, sum(math.prod(weight.shape) for weight in every))
 
 
@@ -122,24 +116,11 @@ def _chosen_kernels(
     return chosen
 
 
-def _rows(kernel: Kernel, rank: int, seed: list[int]) -> Key:
-    taps = kernel.taps or 1
-    count = max(rank * (kernel.inputs * taps + kernel.outputs) // (taps * kernel.outputs), 1)
-    if count >= kernel.inputs:
-        return ...
+def _slice(kernel: Kernel, rank: int, seed: list[int]) -> SliceVariable:
+    budget = rank * (kernel.features * kernel.taps + kernel.outputs)
+    count = max(budget // (kernel.taps * kernel.outputs), 1)
+    if count >= kernel.features or kernel.is_rewritten:
+        return SliceVariable(kernel.weight)
     # Training resumes only with the same slices, and NumPy promises never to change this generator.
-    return kernel.key_for(np.sort(np.random.RandomState(seed).permutation(kernel.inputs)[:count]))
-
-
-def _blocks(kernel: Kernel, rank: int) -> Key | None:
-    """Equal blocks along the diagonal. None where their gradient could not be computed alone."""
-    inputs, outputs = kernel.inputs, kernel.outputs
-    sizes = {n: n * (inputs // n) * (outputs // n) for n in range(2, min(inputs, outputs) // 2 + 1)}
-    fitting = [
-        n for n, size in sizes.items() if size <= rank * (inputs + outputs) < inputs * outputs
-    ]
-    if kernel.taps is not None or not fitting:
-        return None
-    count = max(fitting, key=sizes.__getitem__)
-    rows, columns = (np.arange(n // count * count).reshape(count, -1) for n in (inputs, outputs))
-    return kernel.key_for(rows[:, :, None], columns[:, None])
+    features = np.random.RandomState(seed).permutation(kernel.features)[:count]
+    return SliceVariable(kernel.weight, kernel.key_for(np.sort(features)))

@@ -24,35 +24,27 @@ class Kernel:
         weight: The weight.
         layer: Its layer.
         input_axes: The axes along which it meets the features, or channels, of the layer's input.
-        output_axes: The axes along which it meets the features of the output.
-        taps: At how many positions a convolution meets each feature. None for any other layer.
+        taps: At how many positions it meets each of those. Only a convolution has several.
+        outputs: How many outputs one matrix has.
         is_rewritten: Whether its layer changes all of it in training, so that a delta needs all.
     """
 
     weight: AnyVariable
     layer: keras.Layer
     input_axes: tuple[int, ...]
-    output_axes: tuple[int, ...]
-    taps: int | None = None
+    taps: int
+    outputs: int
     is_rewritten: bool = False
 
     @property
-    def inputs(self) -> int:
+    def features(self) -> int:
         """How many features the input has."""
         return math.prod(self.weight.shape[axis] for axis in self.input_axes)
 
-    @property
-    def outputs(self) -> int:
-        """How many the output has."""
-        return math.prod(self.weight.shape[axis] for axis in self.output_axes)
-
-    def key_for(self, inputs: np.ndarray, outputs: np.ndarray | None = None) -> Key:
-        """The NumPy key of what links some input features to some output features, or to all."""
-        places: dict[int, np.ndarray] = {}
-        for axes, features in [(self.input_axes, inputs), (self.output_axes, outputs)]:
-            if features is not None:
-                sizes = [self.weight.shape[axis] for axis in axes]
-                places.update(zip(axes, np.unravel_index(features, sizes), strict=True))
+    def key_for(self, features: np.ndarray) -> Key:
+        """The NumPy key of all that multiplies some of the input's features."""
+        sizes = [self.weight.shape[axis] for axis in self.input_axes]
+        places = dict(zip(self.input_axes, np.unravel_index(features, sizes), strict=True))
         return tuple(places.get(axis, slice(None)) for axis in range(len(self.weight.shape)))
 
 
@@ -90,14 +82,14 @@ def _kernel(layer: keras.Layer, weight: AnyVariable) -> Kernel | None:
     shape = tuple(weight.shape)
     rank, taps = len(shape), math.prod(shape[:-2])
     if _is_a(layer, "Dense"):
-        return Kernel(weight, layer, (0,), (1,))
+        return Kernel(weight, layer, (0,), 1, shape[-1])
     if _is_a(layer, "EinsumDense"):
         given, own, result = re.split(",|->", layer.equation)
         inputs = tuple(axis for axis, x in enumerate(own) if x in given and x not in result)
-        outputs = tuple(axis for axis, x in enumerate(own) if x not in given)
-        return Kernel(weight, layer, inputs, outputs) if inputs else None
+        outputs = math.prod(size for size, x in zip(shape, own, strict=False) if x not in given)
+        return Kernel(weight, layer, inputs, 1, outputs) if inputs else None
     if _is_a(layer, r"Conv\dDTranspose"):
-        return Kernel(weight, layer, (rank - 1,), (rank - 2,), taps)
+        return Kernel(weight, layer, (rank - 1,), taps, shape[-2])
     if _is_a(layer, r"(Separable)?Conv\dD") and getattr(layer, "groups", 1) == 1:
-        return Kernel(weight, layer, (rank - 2,), (rank - 1,), taps)
+        return Kernel(weight, layer, (rank - 2,), taps, shape[-1])
     return None

@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterable
 
 import tensorflow as tf
 
-from tf_sparse_ops._geometry.sizes import as_shape, reshape, sizes_of
+from tf_sparse_ops._geometry.sizes import as_shape, sizes_of
 from tf_sparse_ops._gradients.parts import elementwise, layouts, picks
-from tf_sparse_ops._gradients.parts.blocks import Blocks
 from tf_sparse_ops._gradients.parts.picks import Pick, Request, Solve
 
 OPS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
@@ -82,49 +81,17 @@ class Product:
 
     def part(self, request: Request) -> tf.Tensor | None:
         """The requested part of the output."""
-        for pick in request.picks:
-            if blocks := self._blocks_of(pick, request):
-                return self._by_blocks(request, pick, blocks)
         if not all(self._is_worth_sampling(pick, request) for pick in request.picks):
             return picks.through_box(request, self.part)
-        left, right, names = self._operands_for(request)
-        equation = f"{left.labels},{right.labels}->{''.join(names.values())}"
-        return tf.einsum(equation, left.tensor, right.tensor)
-
-    def _operands_for(self, request: Request) -> tuple[Operand, Operand, dict[Pick, str]]:
-        """What the part needs of both operands, and the label of each pick."""
         names = {pick: self.output[pick.axes[0]] for pick in request.picks}
         # To broadcast an input needs the shape of the gradient. If its part is taken before that,
         # the rest of it can be freed in the forward pass.
         kept = [label for label in self.batch if label in self.output]
         left, right = _broadcast(self.left, self.right, kept)
         left, right = (self._operand_for(x, request, names) for x in (left, right))
-        return *_broadcast(left, right, [x for x in self.batch if x not in kept]), names
-
-    def _blocks_of(self, pick: Pick, request: Request) -> Blocks | None:
-        """The blocks in `pick`, if each has rows of one operand and columns of the other."""
-        sides = [
-            {axis for axis in pick.axes if self.output[axis] in x.labels}
-            for x in (self.left, self.right)
-        ]
-        if sides[0] & sides[1] or any(len(x.axes) > 1 for x in request.picks if x is not pick):
-            return None
-        return Blocks.of(pick, request, sides[0]) or Blocks.of(pick, request, sides[1])
-
-    def _by_blocks(self, request: Request, pick: Pick, blocks: Blocks) -> tf.Tensor:
-        at, (count, *sizes) = request.picks.index(pick), blocks.shape
-        edges = (blocks.rows, blocks.columns)
-        split = (*request.picks[:at], *edges, *request.picks[at + 1 :])
-        *operands, names = self._operands_for(dataclasses.replace(request, picks=split))
-        used = self.left.labels + self.right.labels
-        block = next(letter for letter in string.ascii_letters if letter not in used)
-        for edge, size in zip(edges, sizes, strict=True):
-            operands = [_split(x, names[edge], block, count, size) for x in operands]
-        output = "".join(names.values()).replace(names[blocks.rows], block + names[blocks.rows])
-        left, right = operands
-        part = tf.einsum(f"{left.labels},{right.labels}->{output}", left.tensor, right.tensor)
-        shape = sizes_of(part)
-        return reshape(part, [*shape[:at], math.prod(blocks.shape), *shape[at + 3 :]])
+        left, right = _broadcast(left, right, [x for x in self.batch if x not in kept])
+        equation = f"{left.labels},{right.labels}->{''.join(names.values())}"
+        return tf.einsum(equation, left.tensor, right.tensor)
 
     def _is_worth_sampling(self, pick: Pick, request: Request) -> bool:
         """Whether to compute the entries of a pick that spans both operands one by one."""
@@ -199,15 +166,6 @@ def _broadcast(left: Operand, right: Operand, labels: Iterable[str]) -> tuple[Op
             size = sizes[0] or sizes[1] or tf.where(tf.equal(a, 1), b, a)
             left, right = _stretched(left, label, size), _stretched(right, label, size)
     return left, right
-
-
-def _split(operand: Operand, label: str, outer: str, count: int, size: int) -> Operand:
-    """`operand` with its axis `label`, if it has that, as `count` runs of `size`."""
-    if label not in operand.labels:
-        return operand
-    axis, sizes = operand.labels.index(label), sizes_of(operand.tensor)
-    tensor = reshape(operand.tensor, [*sizes[:axis], count, size, *sizes[axis + 1 :]])
-    return Operand(tensor, operand.labels.replace(label, outer + label))
 
 
 def _without(operand: Operand, label: str) -> Operand:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops
-from tf_sparse_ops._geometry.region import GATHERED, Region
+from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._geometry.sizes import along, reshape
 from tf_sparse_ops._gradients.parts import convolutions, elementwise, layouts, picks, products, sums
 from tf_sparse_ops._gradients.parts.picks import Pick, Request, Solve
@@ -107,8 +107,7 @@ def _request_for(region: Region) -> tuple[Request, tf.Tensor | None]:
     ]
     if region.indices is not None:
         axes = region.index_axes
-        may_be_blocks = region.axes.count(GATHERED) == 3  # Of those, only the edges are copied.
-        if region.is_static and (region.indices.size <= _MOST_STATIC_IDS or may_be_blocks):
+        if region.is_static and region.indices.size <= _MOST_STATIC_IDS:
             columns = tuple(region.indices.reshape(-1, len(axes)).T)
         else:
             ids = region.ids()
