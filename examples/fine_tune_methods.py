@@ -71,7 +71,7 @@ def lora_on_all(model: keras.Model, backbone: keras.Model, *_: object) -> None:
 
 
 def keras_lora_on_all(model: keras.Model, backbone: keras.Model, *_: object) -> None:
-    backbone.enable_lora(RANK, [layer.name for layer in linear_layers(backbone)])
+    backbone.enable_lora(RANK, list({layer.name for layer in linear_layers(backbone)}))
 
 
 def frozen(model: keras.Model, backbone: keras.Model, *_: object) -> None:
