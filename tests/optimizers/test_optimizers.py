@@ -92,7 +92,7 @@ def test_arguments_defaults_and_serialization(name):
     ours, stock = getattr(tso.optimizers, name), getattr(keras.optimizers, name)
     assert ours(name="x").get_config().items() >= stock(name="x").get_config().items()
     parameters = dict(inspect.signature(ours).parameters)
-    own = {"rounding": "stochastic", "seed": None, "track_changes": False}
+    own = {"rounding": "stochastic", "seed": None, "track_changes": False, "rate_factors": None}
     own |= {"sparse_mode": "lazy", "bias_correction": "global"} if name in ("Adam", "AdamW") else {}
     assert {option: parameters.pop(option).default for option in own} == own
     assert list(parameters.values()) == list(inspect.signature(stock).parameters.values())

@@ -55,7 +55,7 @@ def test_another_back_end_of_keras_gets_one_error(monkeypatch, use):
 def test_a_quantized_kernel_is_not_told_to_become_trainable():
     model = dense_model()
     model.quantize("int8")
-    with pytest.raises(ValueError, match=r"dtype int8.*quantize it afterwards"):
+    with pytest.raises(ValueError, match=r"dtype int8.*then call quantize"):
         tso.select(model, {"kernel$": 0})
 
 

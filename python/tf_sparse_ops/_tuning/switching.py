@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops import _backends
-from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._gradients.transfers import transfer
 from tf_sparse_ops._private import model_names, tf_names
@@ -162,7 +161,7 @@ class DeltaSwitch:
             return values
         copy = tf_names.scratch_variable(values)
         for patch in patches:
-            _backends.write(View(copy.handle, copy.dtype, patch.region), patch.base)
+            access.write(SliceVariable(copy, Selection(patch.region)), patch.base)
         return copy.read_value()
 
     def _patch(self, weight: AnyVariable, entry: Entry) -> _Patch | None:
