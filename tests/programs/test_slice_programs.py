@@ -267,6 +267,20 @@ class SlicePrograms(Machine):
         for actual, wanted in zip(served.get_weights(), expected, strict=True):
             assert_close(actual, wanted)
 
+    @stateful.precondition(lambda self: not self.frozen >= {1, 2})
+    @stateful.rule(seed=SEEDS)
+    def ship_rows_by_rank_to_another_base(self, seed):
+        served, slices = make_model(), tso.select_by_rank(self.model, 1, seed=seed)
+        served.set_weights([np.full(w.shape, np.nan) for w in served.weights])
+        checkpoint = tso.callbacks.DeltaCheckpoint(path := self.new_path(".h5"), slices=slices)
+        checkpoint.set_model(self.model)
+        checkpoint.on_epoch_end(0, {})
+        tso.load_delta(served, path, strict=False)
+        for i, actual in enumerate(served.get_weights()):
+            rows = ~np.isnan(actual).all(axis=1)
+            assert rows.sum() == (2 if i and i not in self.frozen else 0)
+            assert_close(actual[rows], self.reference.get_weights()[i][rows], TOLERANCE)
+
     def compare(self):
         """Runs only at the end, since looking would catch up what was deferred."""
         for actual, expected in zip(
