@@ -13,10 +13,11 @@ from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import model_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
+from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._private.tf_names import unique_id
 from tf_sparse_ops._tuning import bases
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Delta, Entry
-from tf_sparse_ops._tuning.weights import path_of, weights_of
+from tf_sparse_ops._tuning.weights import weights_of
 from tf_sparse_ops._variables.pairing import Weight, pair
 
 

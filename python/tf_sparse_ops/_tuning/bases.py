@@ -11,12 +11,12 @@ import tensorflow as tf
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._tables.keys import Keys
 from tf_sparse_ops._tables.snapshots import Snapshot, with_zeros_in
 from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._tuning import delta_file
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Entry
-from tf_sparse_ops._tuning.weights import path_of
 from tf_sparse_ops._variables import pairing
 
 Reader = Callable[[AnyVariable], tf.Tensor]

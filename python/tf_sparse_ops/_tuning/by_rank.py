@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tf_sparse_ops._private.model_names import Model
+from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._tuning.kernels import Kernel, kernels_of
-from tf_sparse_ops._tuning.weights import matching, path_of, patterns_in, weights_of
+from tf_sparse_ops._tuning.weights import matching, patterns_in, weights_of
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers._slices.plan import how_to_train
 

@@ -17,11 +17,12 @@ from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import model_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
+from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._private.tf_names import unique_id
 from tf_sparse_ops._tuning import adapting, bases, chains, delta_file, key_entries
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Delta, Entry
 from tf_sparse_ops._tuning.trained import check_optimizer_is_the_trainer, tracking_of, trained_by
-from tf_sparse_ops._tuning.weights import path_of, state_of, weights_of
+from tf_sparse_ops._tuning.weights import state_of, weights_of
 from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.selections import Selection
 from tf_sparse_ops._variables.slice_variable import SliceVariable
@@ -76,17 +77,15 @@ def _checked(slices: Sequence[AnyVariable]) -> list[AnyVariable]:
     parts = [slices] if isinstance(slices, tf.Variable | keras.Variable) else list(slices)
     if not parts:
         raise ValueError("slices is empty, so the delta would be empty.")
-    regions = collections.defaultdict(list)
+    by_weight = collections.defaultdict(list)
     for i, part in enumerate(parts):
         if not isinstance(part, tf.Variable | keras.Variable):
             raise TypeError(f"slices[{i}] must be a SliceVariable or a weight, but is {part!r}.")
-        regions[unique_id(weight_of(part))].append(_region_of(part))
-    for part in parts:
-        own = regions.pop(unique_id(weight_of(part)), [])
-        if len(own) > 1 and RegionIndex(own).first_overlap():
-            raise ValueError(
-                f"Two slices of {path_of(weight_of(part))} overlap. Use ones that share no element."
-            )
+        by_weight[unique_id(weight_of(part))].append(part)
+    for own in by_weight.values():
+        if len(own) > 1 and RegionIndex(list(map(_region_of, own))).first_overlap():
+            path = path_of(weight_of(own[0]))
+            raise ValueError(f"Two slices of {path} overlap. Use ones that share no element.")
     return parts
 
 
@@ -138,7 +137,10 @@ def load_delta(model: Model, path: str | os.PathLike[str], *, strict: bool = Tru
     """
     delta, weights = read_for(model, path, strict=strict)
     with _refusing(f"{path} is out of order."):
-        chains.check_order(model, delta, weights) if strict else chains.check_record(model, delta)
+        if strict:
+            chains.check_order(model, delta, weights)
+        else:
+            chains.check_record(model, delta)
     for write in _writes(delta.entries, weights):
         write()
     chains.note_loaded(model, delta)

@@ -13,7 +13,7 @@ from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._private import model_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
-from tf_sparse_ops._tuning.weights import path_of
+from tf_sparse_ops._private.paths import path_of
 
 
 @dataclasses.dataclass(frozen=True)

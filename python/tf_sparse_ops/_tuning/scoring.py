@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.model_names import Model
-from tf_sparse_ops._tuning.weights import path_of, state_of
+from tf_sparse_ops._private.paths import path_of
+from tf_sparse_ops._tuning.weights import state_of
 from tf_sparse_ops._variables import replicas
 
 Loss: TypeAlias = Callable[[Any, Any], tf.Tensor]

@@ -11,8 +11,9 @@ import numpy as np
 from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
+from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._tuning import scoring
-from tf_sparse_ops._tuning.weights import matching, path_of, patterns_in
+from tf_sparse_ops._tuning.weights import matching, patterns_in
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers._slices.plan import overlap
 

@@ -19,9 +19,10 @@ from tf_sparse_ops._gradients.transfers import transfer
 from tf_sparse_ops._private import model_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
+from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._tuning import bases, deltas
 from tf_sparse_ops._tuning.delta_file import Entry, bytes_of
-from tf_sparse_ops._tuning.weights import path_of, weights_of
+from tf_sparse_ops._tuning.weights import weights_of
 from tf_sparse_ops._variables import access, replicas
 from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops._variables.selections import Selection

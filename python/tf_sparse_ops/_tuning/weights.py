@@ -11,15 +11,10 @@ import tensorflow as tf
 
 from tf_sparse_ops._private import keras_names, model_names
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._private.model_names import Model
+from tf_sparse_ops._private.paths import expression_of, path_of
 from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops.optimizers._slices.plan import how_to_train
-
-
-def path_of(weight: AnyVariable) -> str:
-    """A weight's path, without the `:0` that tf_keras adds."""
-    return label(weight).removesuffix(":0")
 
 
 def weights_of(model: Model) -> list[AnyVariable]:
@@ -70,10 +65,7 @@ def matching(
     """The weights in whose path `pattern` is found. Raises unless one of them is trainable."""
     if not isinstance(pattern, str | re.Pattern):
         raise TypeError(f"Weights are named by regular expressions, but got {pattern!r}.")
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from error
+    expression = expression_of(pattern)
     weights, text = weights_of(model), expression.pattern
     found = [weight for weight in weights if expression.search(path_of(weight))]
     if not found:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._private.paths import expression_of, path_of
 from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops.optimizers._step.step import Feature, Step
 
@@ -28,10 +28,7 @@ class RateFactors(Feature):
                 'numbers, such as {"head/": 10}.'
             )
         for pattern, factor in value.items():
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from error
+            expression_of(pattern)
             if not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
                 raise ValueError(
                     f"rate_factors[{pattern!r}] = {factor!r}, but it must be a number above 0."
@@ -42,7 +39,7 @@ class RateFactors(Feature):
         if not (factors := self.optimizer.rate_factors):
             return
         unused = dict(factors)
-        paths = {one: label(weight_of(one.variable)).removesuffix(":0") for one in self.trained}
+        paths = {one: path_of(weight_of(one.variable)) for one in self.trained}
         for one, path in paths.items():
             found = [pattern for pattern in factors if re.search(pattern, path)]
             if len(found) > 1:

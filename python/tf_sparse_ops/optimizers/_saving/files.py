@@ -197,7 +197,7 @@ class SavedState:
     def _load(self, saved: _Saved) -> None:
         optimizer, variables, self._waiting = self._optimizer, self._optimizer.variables, None
         try:
-            places = _places(optimizer, saved)
+            places, saved_paths = _places(optimizer, saved)
         except _MisfitError as error:
             for early in self._early:
                 if np.array_equal(early.variable.numpy(), early.loaded):
@@ -217,10 +217,7 @@ class SavedState:
                 variables[i].assign(saved.values[place]())
         if len(places) < len(variables):
             optimizer._restored()
-        if saved.manifest is not None:
-            live = Manifest.of([], optimizer._targets, with_values=saved.weights_are_loaded).weights
-            pairs = pair(then := saved.manifest.weights, live)
-            optimizer._renamed({live[j].path: then[i].path for i, j in pairs.items()})
+        optimizer._renamed(saved_paths)
 
 
 def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[int, int]:
@@ -231,8 +228,8 @@ def _early_places(variables: Sequence[keras.Variable], saved: _Saved) -> dict[in
     return Manifest.of(variables, [], with_values=False).places_in(saved.manifest)
 
 
-def _places(optimizer: Optimizer, saved: _Saved) -> dict[int, int]:
-    """Where the file has each variable of a built optimizer."""
+def _places(optimizer: Optimizer, saved: _Saved) -> tuple[dict[int, int], dict[str, str]]:
+    """Where the file has each variable of a built optimizer, and its path for each live one."""
     variables, trained, has_slices = (
         optimizer.variables,
         optimizer._targets,
@@ -243,7 +240,7 @@ def _places(optimizer: Optimizer, saved: _Saved) -> dict[int, int]:
     if saved.is_untrained:
         if variables[0].numpy():
             raise _MisfitError("is from before its first step, and holds no slots.", skippable=True)
-        return {i: i for i in range(min(len(shapes), 2)) if variables[i].name in _COUNTERS}
+        return {i: i for i in range(min(len(shapes), 2)) if variables[i].name in _COUNTERS}, {}
     by_position = next(
         (
             dict(zip(wanted, range(len(shapes)), strict=True))
@@ -262,7 +259,7 @@ def _places(optimizer: Optimizer, saved: _Saved) -> dict[int, int]:
             raise other_regions
         if by_position is None:
             raise other_shapes
-        return by_position
+        return by_position, {}
 
     live = Manifest.of(variables, trained, with_values=saved.weights_are_loaded)
     live, known = live.in_terms_of(saved.manifest), set(saved.manifest.parts)
@@ -294,4 +291,6 @@ def _places(optimizer: Optimizer, saved: _Saved) -> dict[int, int]:
             "trained now. If they are trained again, their state starts afresh.",
             stacklevel=2,
         )
-    return places
+    positions = dict.fromkeys(position for position, _ in live.parts)  # One for each live weight.
+    weights = zip(live.weights, positions, strict=True)
+    return places, {weight.path: saved.manifest.weights[i].path for weight, i in weights}
