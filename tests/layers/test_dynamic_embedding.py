@@ -226,6 +226,21 @@ def test_the_average_of_a_row_is_fresh_even_before_the_next_step():
     assert_same_bits(optimizer._model_variables_moving_average[0].numpy(), np.ones((1, 4), "f"))
 
 
+@pytest.mark.parametrize("arrival", ["lookup", "insert"])
+def test_the_average_of_a_new_row_starts_from_its_first_values_despite_a_write(arrival):
+    layer, optimizer = ones(2), tso.optimizers.SGD(0.0, use_ema=True, ema_momentum=0.75)
+    step = stepper(layer, optimizer)
+    step(keys_of([1]))
+    if arrival == "lookup":
+        layer(keys_of([2]), training=True)
+    else:
+        layer.insert([2], np.ones((1, WIDTH)))
+    layer.embeddings.assign(np.full((2, WIDTH), 5.0))
+    step(keys_of([1]))
+    optimizer.finalize_variable_values()
+    assert_close(layer.embeddings.numpy(), np.full((2, WIDTH), 0.75 * 1 + 0.25 * 5))
+
+
 def test_no_key_is_evicted_before_its_gradient_is_applied(cpu, run):
     layer = ones(3, evict="lfu")
     step = stepper(layer, tso.optimizers.SGD(0.25), run)

@@ -117,7 +117,8 @@ class Keys:
                 fresh, rows = admission.fresh_at(start + count_up(size))
             ids = Ids(rows, skips_bad_ids=True)
             for replica in replicas.each(weight):
-                access.write(weight, self._first_values(fresh, replica), ids, replica=replica)
+                values = self._first_values(fresh, replica)
+                access.write(weight, values, ids, replica=replica, by=[self])
             return total
 
         def renew_all() -> None:

@@ -23,11 +23,14 @@ class RenewedRows(Feature):
         self._works: list[Work] = []
         for one, keys in self._keys.items():
             keys.ownership.pass_to(self.optimizer)
-            one.owners.append(self)
-            self._works.append(Work(functools.partial(self._reset, [keys]), owner=self))
+            one.owners.append(keys)
+            reset = functools.partial(self._reset, [keys])
+            on_use, on_write = Work(reset, owner=keys), Work(before_write=reset, owner=keys)
+            self._works += [on_use, on_write]
             for slot in one.slots.values():
-                if slot.initial is None:  # An average is reset before it is read, too.
-                    self._works[-1].attach(slot.variable)
+                if slot.initial is None:  # An average starts from its row's first values.
+                    on_use.attach(slot.variable)
+                    on_write.attach(keys.table)
 
     def _reset(self, tables: Iterable[Keys], _: object = None, *, release: Value = False) -> None:
         for keys in tables:
