@@ -16,7 +16,7 @@ def report(name: str, case: cases.Case, results: dict[str, harness.Result]) -> N
     for contender, result in results.items():
         ratio = result.milliseconds / results["ours"].milliseconds
         memory = "" if contender in case.remote else f"+{result.peak_megabytes:.0f} MB"
-        line = f"  {contender:22}{result.milliseconds:10.3f} ms{memory:>10}{ratio:9.2f}x ours"
+        line = f"  {contender:26}{result.milliseconds:10.3f} ms{memory:>10}{ratio:9.2f}x ours"
         if target := case.targets.get(contender):
             line += f"   target {target:.3g}x: {'met' if ratio >= target else 'MISSED'}"
         print(line, flush=True)

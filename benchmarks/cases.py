@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_sparse_ops as tso
-from benchmarks import bare_loop, deltas, fine_tuning, llama, open_tables, peers
+from benchmarks import bare_loop, deltas, fine_tuning, llama, open_tables, peers, recommenders
 from benchmarks import contenders as tf_side
 from benchmarks.harness import Contender
 from benchmarks.workloads import EPSILON, LEARNING_RATE, Columns, Keyed, Rows, Tables
@@ -98,25 +98,24 @@ def _exact(work: Rows) -> Case:
 def _tables(shrink: int) -> dict[str, Case]:
     work = Tables(rows=100_000 // shrink, batch=2048 // shrink)
 
-    def rowwise(work: Tables) -> Any:
-        optimizer = call(tso.optimizers.RowwiseAdagrad, LEARNING_RATE, 0.0, EPSILON)
-        return lambda: tf_side.tables_of_bags(work, optimizer())
+    def rowwise(work: Tables, **options: bool) -> Any:
+        return lambda: recommenders.training(work, recommenders.rowwise_adagrad(), **options)
 
     def against_fbgemm(work: Tables, target: float) -> Case:
-        return Case(
-            {"ours": rowwise(work)}, {"fbgemm": (peers.fbgemm_bags, work)}, {"fbgemm": target}
-        )
+        local = {"ours": rowwise(work), "ours_separate_layers": rowwise(work, together=False)}
+        return Case(local, {"fbgemm": (peers.fbgemm_bags, work)}, {"fbgemm": target})
 
     def yardstick(**changes: int) -> Any:
         return lambda: dataclasses.replace(
             rowwise(dataclasses.replace(work, **changes))(), agrees_for=0
         )
 
+    options = ("global_clipnorm", "mixed_float16", "gradient_accumulation_steps")
     return {
-        "tables_bags_of_20": against_fbgemm(work, 1.5),
-        "tables_bags_of_1": against_fbgemm(dataclasses.replace(work, bag=1), 1.4),
+        "tables_bags_of_20": against_fbgemm(work, 2.3),
+        "tables_bags_of_1": against_fbgemm(dataclasses.replace(work, bag=1), 2.2),
         "tables_adam_bags_of_20": Case(
-            {"ours": lambda: tf_side.tables_of_bags(work, tso.optimizers.Adam(LEARNING_RATE))},
+            {"ours": lambda: recommenders.training(work, tso.optimizers.Adam(LEARNING_RATE))},
             {"torch": (peers.torch_bags, work)},
             {"torch": 7},
             most_rounds=5,
@@ -129,6 +128,37 @@ def _tables(shrink: int) -> dict[str, Case]:
             },
             most_rounds=5,
         ),
+        **{
+            f"tables_with_{name}": Case(
+                {"ours": call(recommenders.with_option, work, name), "ours_plain": yardstick()},
+                targets={"ours_plain": 1 / 1.3},
+                most_rounds=5,
+            )
+            for name in options
+        },
+        "tables_int8_lookup": Case(
+            {
+                "ours": call(recommenders.serving, work, int8=True),
+                "ours_float32": call(recommenders.serving, work, int8=False),
+            },
+            {"fbgemm": (peers.fbgemm_int8, work)},
+            {"fbgemm": 1},
+            tolerance=2e-2,  # Each rounds to int8 in its own way.
+        ),
+    }
+
+
+def _features(shrink: int) -> dict[str, Case]:
+    work = Tables(max(200 // shrink, 2), rows=10_000 // shrink, width=16, batch=256, bag=5)
+
+    def both(make: Callable[..., Contender], **options: bool) -> dict[str, Callable[[], Any]]:
+        ways = {"ours": True, "ours_separate_layers": False}
+        return {name: call(make, work, together=x, **options) for name, x in ways.items()}
+
+    return {
+        "features_first_step": Case(both(recommenders.first_step, xla=False), most_rounds=1),
+        "features_first_step_xla": Case(both(recommenders.first_step, xla=True), most_rounds=1),
+        "features_step": Case(both(recommenders.later_step)),
     }
 
 
@@ -155,6 +185,16 @@ def _keys(shrink: int) -> dict[str, Case]:
         "keys_capacity": Case({"ours": changed(), **flat}),
         "keys_patterns": Case({"ours": changed(), **patterns}),
         "keys_evicting": Case({"ours": full(), **evicting}),
+        "keys_removing": Case(
+            {
+                name: call(
+                    recommenders.removing,
+                    dataclasses.replace(work, known=known, count=max(1000 // shrink, 1)),
+                )
+                for name, known in [("ours", work.known), ("ours_a_tenth", work.known // 10)]
+            },
+            targets={"ours_a_tenth": 1 / 1.5},
+        ),
     }
 
 
@@ -257,12 +297,13 @@ def main_cases(shrink: int = 1) -> dict[str, Case]:
             uniform, tso.optimizers.Adagrad, EPSILON**2, "EXACT_ADAGRAD", 5
         ),
         "rowwise_adagrad_rows_uniform": _adagrad(
-            uniform, tso.optimizers.RowwiseAdagrad, EPSILON, "EXACT_ROWWISE_ADAGRAD", 1.5
+            uniform, tso.optimizers.RowwiseAdagrad, EPSILON, "EXACT_ROWWISE_ADAGRAD", 1.6
         ),
         "train_on_batch": _train_on_batch(uniform.rows, xla=False),
         "train_on_batch_xla": _train_on_batch(uniform.rows, xla=True),
         "exact_step": _exact(uniform),
         **_tables(shrink),
+        **_features(shrink),
         **_keys(shrink),
         **_fine_tuning(shrink),
         **_deltas(Rows(4_000_000 // shrink, width=32, count=16_384 // shrink)),

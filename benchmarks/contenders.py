@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import tf_sparse_ops as tso
 from benchmarks.harness import CHECKED_STEPS, Contender
-from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows, Tables, normal
+from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, Columns, Rows, normal
 
 
 def _several(step: Any) -> Any:
@@ -183,29 +183,6 @@ def contiguous(work: Columns) -> Contender:
 
     return Contender(
         step, lambda _: (gradient,), lambda: var.numpy() - work.part, run_several=_several(step)
-    )
-
-
-def tables_of_bags(work: Tables, optimizer: Any) -> Contender:
-    """A whole step: the pooled lookups, their gradients and the update."""
-    layers = [
-        tso.layers.EmbeddingBag(work.rows, work.width, "sum", weights=work.table())
-        for _ in range(work.tables)
-    ]
-    weights, upstream = [layer.embeddings for layer in layers], tf.constant(work.gradient)
-    optimizer.build(weights)
-
-    @tf.function
-    def step(ids: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            sums = [layer(some) for layer, some in zip(layers, tf.unstack(ids), strict=True)]
-        optimizer.apply(tape.gradient(sums, weights, [upstream] * len(sums)), weights)
-        return sums
-
-    return Contender(
-        step,
-        lambda number: (tf.constant(work.ids(number)),),
-        lambda: weights[-1].numpy() - work.table(),
     )
 
 

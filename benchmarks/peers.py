@@ -95,6 +95,35 @@ def fbgemm_bags(work: Tables) -> Contender:
     )
 
 
+def fbgemm_int8(work: Tables) -> Contender:
+    """Its tables for inference, in int8 with a scale and an offset in each row."""
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as tables
+
+    spec = ("", work.rows, work.width, tables.SparseType.INT8, tables.EmbeddingLocation.HOST)
+    layer = tables.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [spec] * work.tables, device="cpu", output_dtype=tables.SparseType.FP32
+    )
+    layer.initialize_weights()
+    table = work.table()
+    low = table.min(1, keepdims=True).astype(np.float16)
+    step = ((table.max(1, keepdims=True) - low) / 255).astype(np.float16)
+    codes = np.clip(np.round((table - low) / step), 0, 255).astype(np.uint8)
+    for rows, ranges in layer.split_embedding_weights():
+        rows.copy_(torch.from_numpy(codes))
+        ranges.copy_(torch.from_numpy(np.hstack([step, low]).view(np.uint8)))
+    offsets, results = torch.arange(work.tables * work.batch + 1) * work.bag, []
+
+    def run(ids: Any) -> None:
+        results[:] = [layer(ids, offsets)]
+
+    return Contender(
+        run,
+        lambda number: (torch.from_numpy(work.ids(number).ravel()),),
+        lambda: results[0][:, -work.width :].numpy(),
+    )
+
+
 def torch_bags(work: Tables) -> Contender:
     """The same with `EmbeddingBag` and `SparseAdam`."""
     import torch

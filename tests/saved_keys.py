@@ -1,10 +1,11 @@
-"""The model with keys in tests/saved. `python tests/saved_keys.py FORMAT` writes its files."""
+"""The models with keys in tests/saved. `python tests/saved_keys.py FORMAT keys|freed` writes one."""
 
 import sys
 
 import keras
 import numpy as np
 import saved_models
+import tensorflow as tf
 from saved_models import SAVED
 
 import tf_sparse_ops as tso
@@ -31,12 +32,29 @@ def train(model, batches):
     return model
 
 
-if __name__ == "__main__":
-    folder = SAVED / sys.argv[1] / "keys"
-    folder.mkdir(parents=True)
+def write_freed(folder):
+    """A table whose second row was freed while keys were held, and the same in int8."""
+    model = build()
+    (layer,) = model.layers
+    layer.insert(KEYS[:4], np.arange(8.0).reshape(4, 2))
+    with tf.GradientTape():
+        layer(KEYS[:1], training=True)
+    layer.remove(KEYS[1:2])
+    model.save(folder / "model.keras")
+    layer.quantize("int8")
+    keras.Sequential([keras.Input([], dtype="int64"), layer]).save(folder / "int8.keras")
+
+
+def write_keys(folder):
     model = build()
     for number, batches in enumerate([BATCHES[:2], BATCHES[2:3]]):
         tso.save_delta(train(model, batches), folder / f"delta{number}.h5")
     for route in ("keras", "weights", "checkpoint"):
         saved_models.save(model, folder, route)
     np.save(folder / "served.npy", [model(KEYS), train(model, BATCHES[3:])(KEYS)])
+
+
+if __name__ == "__main__":
+    folder = SAVED / sys.argv[1] / sys.argv[2]
+    folder.mkdir(parents=True)
+    {"keys": write_keys, "freed": write_freed}[folder.name](folder)

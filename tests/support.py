@@ -66,13 +66,17 @@ def assert_untouched_outside(after, before, key):
 
 
 def transfer(old, new, route, folder):
-    """Saves the model `old` and loads it into `new`, by a weights file or else a checkpoint."""
+    """Saves the model `old`, and returns what has loaded it: `new`, or that of a `.keras` file."""
+    if route == "keras":
+        old.save(folder / "model.keras")
+        return keras.models.load_model(folder / "model.keras")
     if route == "weights":
         old.save_weights(folder / "model.weights.h5")
         new.load_weights(folder / "model.weights.h5")
     else:
         path = tf.train.Checkpoint(model=old).write(folder / "checkpoint")
         tf.train.Checkpoint(model=new).read(path).expect_partial()
+    return new
 
 
 shapes = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)

@@ -384,3 +384,49 @@ def test_shards_refuse_what_needs_one_table():
         layer.enable_lora(2)
     with pytest.raises(AttributeError, match="several shards"):
         _ = layer.embeddings
+
+
+def sharded_model(shards, **options):
+    layers = [EmbeddingBag(*TABLE.shape, shards=shards), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input([2], dtype="int64"), *layers])
+    model.compile(tso.optimizers.PartialRowwiseAdam(0.1, **options), "mse", run_eagerly=True)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "options"),
+    [(1, 3, {}), (3, 1, {"track_changes": True}), (4, 3, {"gradient_accumulation_steps": 2})],
+    ids=str,
+)
+def test_training_goes_on_in_another_number_of_shards(saved, loaded, options, tmp_path):
+    old, batch = sharded_model(saved, **options), (np.array([[0, 4], [10, 6]]), np.ones(2))
+    for _ in range(3):
+        old.train_on_batch(*batch)
+    new = support.transfer(old, sharded_model(loaded, **options), "weights", tmp_path)
+    for model in (old, new):
+        model.train_on_batch(*batch)
+    assert_close(*(np.concatenate(model.layers[0].get_weights()) for model in (new, old)), 1e-6)
+    with pytest.raises(ValueError, match="another number of shards"):
+        support.transfer(old, sharded_model(loaded, **options), "checkpoint", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tso.optimizers.SGD(global_clipnorm=0.1),
+        lambda: tso.optimizers.SGD(clipvalue=0.1),
+        lambda: tso.optimizers.LossScaleOptimizer(tso.optimizers.SGD(clipnorm=0.1)),
+        lambda: tso.optimizers.SplitOptimizer(tso.optimizers.SGD(), "sgd", global_clipnorm=0.1),
+    ],
+)
+def test_clipping_and_loss_scaling_make_no_row_for_each_id(cpu, make):
+    layer, optimizer = EmbeddingBag(*TABLE.shape, mask_zero=True, weights=TABLE), make()
+    ids = tf.reshape(tf.range(200) % len(TABLE), [2, 100])
+
+    @tf.function
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_sum(layer(ids) ** 2))
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    assert costs.largest_output(step, ids) < 200 * TABLE.shape[1] / 10

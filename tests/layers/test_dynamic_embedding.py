@@ -373,8 +373,8 @@ def test_what_cannot_work_is_refused():
         layer.stateless_call(
             layer.trainable_weights, layer.non_trainable_weights, [1], training=True
         )
-    with pytest.raises(ValueError, match="evict = 'lfu'"):
-        layer.carry_over(ones(4, evict="lfu"))
+    with pytest.raises(ValueError, match="output_dim = 1,"):
+        layer.carry_over(Dynamic(4, 1))
     for options in ({"capacity": 0}, {"min_count": 0}, {"evict": "old"}, {"combiner": "max"}):
         with pytest.raises(ValueError, match=f"{next(iter(options))} = "):
             Dynamic(**{"capacity": 4, "output_dim": 2, **options})

@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "tests/native/check.h"
+#include "tests/native/lookups.h"
 #include "tests/native/options.h"
 #include "tests/native/reference.h"
 
@@ -108,6 +109,11 @@ TEST(cpu, slot_indices) { CheckSlotIndices(Update); }
 TEST(cpu, one_id_on_some_columns) { CheckOneIdOnSomeColumns(Update); }
 TEST(cpu, stochastic_rounding) { CheckStochasticRounding(Update); }
 TEST(cpu, many_jobs) { CheckManyJobs(Update); }
+TEST(cpu, norms_and_clipping) { CheckNormsAndClipping(Update); }
+TEST(cpu, lookups) {
+  int64_t failed;
+  CheckLookups([&](const auto& jobs) { return cpu::LookUp(jobs, {}, &failed); });
+}
 TEST(cpu, pooling) {
   CheckPooling([](const BagJob& job) { return cpu::Pool(job, {}); });
 }

@@ -1,5 +1,6 @@
 // The GPU's pipeline and bodies, on a simulated grid, against the CPU back end.
 #include "tests/native/check.h"
+#include "tests/native/lookups.h"
 #include "tests/native/options.h"
 #include "tests/native/reference.h"
 #include "tests/native/simulated_device.h"
@@ -56,6 +57,11 @@ TEST(grid, slot_indices) { CheckSlotIndices(Update); }
 TEST(grid, one_id_on_some_columns) { CheckOneIdOnSomeColumns(Update); }
 TEST(grid, stochastic_rounding) { CheckStochasticRounding(Update); }
 TEST(grid, many_jobs) { CheckManyJobs(Update); }
+TEST(grid, norms_and_clipping) { CheckNormsAndClipping(Update); }
+TEST(grid, lookups) {
+  Random seeds(9);
+  CheckLookups([&](const auto& jobs) { return SimulatedDevice(seeds.Bits()).LookUp(jobs); });
+}
 TEST(grid, pooling) {
   Random seeds(8);
   CheckPooling([&](const BagJob& job) { return SimulatedDevice(seeds.Bits()).Pool(job); });

@@ -86,6 +86,11 @@ TEST(keys, no_two_share_a_row_and_damage_stays_inside_the_map) {
         map.Find(Of(keys), Of(fresh), {});
         CHECK(fresh == rows);
       }
+      if (random.OneIn(4)) {
+        map.Remove(Of(keys), random.Int(-1, 3));
+        map.Find(Of(keys), Of(fresh), {});
+        CHECK(damaged || fresh == Vector(keys.size(), -1));
+      }
       map.TakeRenewed(Of(rows), random.OneIn(2));
     }
   }

@@ -66,7 +66,7 @@ compile wrong_slot $here/simulated_update.cc -O0 -I"$out/wrong_slot"
 compile overrun $here/simulated_copy.cc -O0 -I"$out/overrun" "${asan[@]}"
 # The tests themselves are compiled once, without a sanitizer.
 compile tests $here/dtype_test.cc -O3
-for name in main geometry problem formulas reference options key_map_test cpu_test region_test threads_test; do
+for name in main geometry problem formulas reference options lookups key_map_test cpu_test region_test threads_test; do
   compile tests $here/$name.cc -O1
 done
 for name in simulated_device grid_test offsets_test; do compile grid_tests $here/$name.cc -O1; done

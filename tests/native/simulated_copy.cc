@@ -8,4 +8,8 @@ Status SimulatedDevice::Copy(const CopyJob& job) { return cuda::RunCopy(job, *th
 
 Status SimulatedDevice::Pool(const BagJob& job) { return cuda::RunPool(job, *this); }
 
+Status SimulatedDevice::LookUp(const std::vector<LookupJob>& jobs) {
+  return cuda::RunLookups(jobs, *this);
+}
+
 }  // namespace tso::test

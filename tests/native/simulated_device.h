@@ -5,6 +5,7 @@
 
 #include "tests/native/random.h"
 #include "tf_sparse_ops/core/job.h"
+#include "tf_sparse_ops/core/lookup.h"
 #include "tf_sparse_ops/core/status.h"
 #include "tf_sparse_ops/cuda/threads.h"
 
@@ -20,6 +21,7 @@ class SimulatedDevice {
   // The entry points of cuda.h, on this device.
   Status Copy(const CopyJob& job);
   Status Pool(const BagJob& job);
+  Status LookUp(const std::vector<LookupJob>& jobs);
   Status Update(const std::vector<UpdateJob>& jobs);
 
   template <typename T>

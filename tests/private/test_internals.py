@@ -61,6 +61,11 @@ NAMES = {
         "_variables _tracker.config _trainable_variables_indices "
         "_iterations _var_key _use_weight_decay _overwrite_variables_directly_with_gradients",
     ),
+    "Keras loss scale": (
+        lambda _: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()),
+        "_stateful_handle_finite_grads _overwrite_variable_with_gradient",
+    ),
+    "Keras layer": (lambda _: keras.Layer(), "_tracker.unlock _parent_path _lookup_dependency"),
     "Keras saving": (
         lambda _: keras_names,
         "saving_lib._load_state legacy_h5_format.load_model_from_hdf5",

@@ -41,7 +41,10 @@ class Table:
         elif layer == "DynamicEmbedding":
             arguments = {"capacity": choose([5, 6, 8]), "combiner": choose([None, *combiners])}
             arguments |= {"evict": choose([None, *["lru", "lfu"] * 4])}
-            arguments |= {"min_count": choose([1, 1, 2, 3])}
+            arguments |= {
+                "min_count": choose([1, 1, 2, 3]),
+                "mask_zero": choose([False, False, True]),
+            }
         if not arguments.get("combiner"):
             return Table(layer, arguments, dtype, "single", False)
         form = choose(["dense", "ragged", "sparse"])
@@ -77,6 +80,8 @@ class Training:
     scaling: str | None
     tracks_changes: bool
     mode: str
+    in_collection: bool
+    is_split: bool
 
     @staticmethod
     def draw(choose, table):
@@ -96,7 +101,15 @@ class Training:
         mode = choose(MODES)
         if mode == "xla" and table.form == "sparse":  # XLA cannot sort a SparseTensor.
             mode = "function"
-        return Training(kind, rule, options, part, densifies, scaling, tracks, mode)
+        in_collection = choose([False, True])
+        # Two optimizers have no common norm for accumulated gradients.
+        can_split = kind != "stock" and not {"global_clipnorm", "gradient_accumulation_steps"} <= {
+            *options
+        }
+        is_split = can_split and choose([False, False, True])
+        return Training(
+            kind, rule, options, part, densifies, scaling, tracks, mode, in_collection, is_split
+        )
 
     def make_optimizer(self, weight, moving_ids):
         """The optimizer, and what it trains of `weight`."""
@@ -106,6 +119,10 @@ class Training:
         options |= {"loss_scale_factor": 4.0} if self.scaling == "fixed" else {}
         family = keras.optimizers if self.kind == "stock" else tso.optimizers
         optimizer, part = getattr(family, self.rule)(RATE, **options), weight
+        if self.is_split:
+            norm = options.pop("global_clipnorm", None)
+            both = [getattr(family, self.rule)(RATE, **options) for _ in range(2)]
+            optimizer = tso.optimizers.SplitOptimizer(*both, global_clipnorm=norm)
         if self.part in MOVING:
             part = tso.SliceVariable(weight, indices=moving_ids, axis=MOVING[self.part])
         elif self.part:

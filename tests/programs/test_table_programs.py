@@ -59,7 +59,8 @@ class TablePrograms(Machine):
         self.table, self.make_model, self.model = table, table.make_model, table.make_model()
         self.moving_ids = tf.Variable([0, 1, 2], dtype=tf.int64, trainable=False)
         if table.is_keyed:
-            self.keys = KeyedTable(*map(table.arguments.get, ("capacity", "evict", "min_count")))
+            names = ("capacity", "evict", "min_count", "mask_zero")
+            self.keys = KeyedTable(*map(table.arguments.get, names))
         else:
             for i, weight in enumerate(self.weights):
                 weight.assign(random(weight.shape, i))
@@ -118,11 +119,15 @@ class TablePrograms(Machine):
     def step(self, batch, divisors=1):
         """One step of the model. The divisors in the loss cancel those of a mean."""
         model, training = self.model, self.training
+        collection = tso.layers.EmbeddingCollection({"ids": self.layer})
 
         def step(inputs, slopes, head_slopes):
             with tf.GradientTape() as tape:
                 arguments = {"training": True} if self.keys else {}
-                result = model.get_layer("table")(*inputs, **arguments)
+                if training.in_collection:
+                    result = collection(*({"ids": x} for x in inputs), **arguments)["ids"]
+                else:
+                    result = model.get_layer("table")(*inputs, **arguments)
                 loss = tf.reduce_sum(tf.cast(result, tf.float32) * slopes)
                 loss += tf.reduce_sum(model.get_layer("head")(tf.eye(BAGS)) * head_slopes)
                 loss = model.optimizer.scale_loss(loss)
@@ -169,13 +174,15 @@ class TablePrograms(Machine):
         if all(np.isfinite(gradient[mask]).all() for gradient, mask in gradients.values()):
             self.expected.apply(gradients)
             if self.keys and self.expected.calls % self.expected.steps == 0:
-                self.keys.held = set()
+                self.keys.release()
 
     @stateful.rule(seed=SEEDS, count=one_of(1, 2, 3))
     def train(self, seed, count):
         for number in range(count):
             self.train_on(Batch(self.table, [seed, number]))
 
+    # Of two optimizers, one that gets no gradient does not count the step.
+    @stateful.precondition(lambda self: not self.training.is_split)
     @stateful.rule(seed=SEEDS, name=one_of("table", "head"))
     def train_with_a_frozen_layer(self, seed, name):
         self.model.optimizer.build(self.model.trainable_weights)
@@ -256,7 +263,7 @@ class TablePrograms(Machine):
     @stateful.precondition(lambda self: self.keys)
     @stateful.rule(seed=SEEDS)
     def insert(self, seed):
-        keys = np.random.default_rng(seed).permutation(KEYS)[:2]
+        keys = np.random.default_rng(seed).permutation(KEYS[self.keys.mask_zero :])[:2]
         values = random((2, WIDTH), seed, tf.as_dtype(self.table.dtype))
         try:
             self.keys.admit(keys.tolist(), inserts=True)
@@ -266,6 +273,17 @@ class TablePrograms(Machine):
         else:
             self.layer.insert(keys, values)
             self.renew(self.rows_of(keys), values)
+
+    @stateful.precondition(lambda self: self.keys)
+    @stateful.rule(seed=SEEDS, unseen_for=one_of(None, None, 1, 3))
+    def remove(self, seed, unseen_for):
+        keys = np.random.default_rng(seed).permutation(KEYS)[:4]
+        rows = self.keys.remove(keys.tolist(), unseen_for)
+        if unseen_for is None:
+            self.layer.remove(keys)
+        else:
+            assert self.layer.expire(unseen_for) == len(rows)
+        self.renew(rows, 0)
 
     # Saving and loading.
 
@@ -309,7 +327,7 @@ class TablePrograms(Machine):
             if self.expected.calls:
                 self.finalize()
         if self.keys:
-            assert self.layer.items()[0].tolist() == self.keys.keys()[: len(self.keys.rows)]
+            assert self.layer.items()[0].tolist() == sorted(self.keys.rows, key=self.keys.rows.get)
             assert self.layer.evictions == self.keys.evictions
 
 

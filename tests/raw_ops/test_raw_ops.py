@@ -16,11 +16,13 @@ from tensorflow.python.framework import ops
 import tf_sparse_ops as tso
 from tf_sparse_ops._backends import updates
 
-KEY_MAP_OPS = ["KeyMapAdmit", "KeyMapFind", "KeyMapPlace", "KeyMapReplace", "KeyMapTakeRenewed"]
+KEY_MAP_OPS = [
+    f"KeyMap{name}" for name in ("Admit", "Find", "Place", "Remove", "Replace", "TakeRenewed")
+]
 TESTED_ELSEWHERE = {
     "CheckSliceIndices",
     *KEY_MAP_OPS,
-    "ResourceSliceUpdateMany",
+    *("ResourceLookUpMany", "ResourceReplaceRows", "ResourceSliceUpdateMany", "TensorBagNorms"),
     *("ResourceSumBags", "TensorDotBags", "TensorSumBags"),
     *("ResourceSumBagsV2", "TensorDotBagsV2", "TensorSumBagsV2"),
     "TensorHashRows",
@@ -267,12 +269,14 @@ def test_a_key_map_refuses_bad_input_and_stays_as_it_is(cpu, op):
     good |= {"release": True} if op == "KeyMapTakeRenewed" else {"keys": vector}
     good |= {"rows": vector, "scores": vector} if op in ("KeyMapPlace", "KeyMapReplace") else {}
     if op == "KeyMapReplace":
-        good |= {"table": layer.embeddings.handle, "values": tf.zeros([1, 1])}
+        good |= {"tables": [layer.embeddings.handle], "values": [tf.zeros([1, 1])]}
     others = [tf.Variable(words[1:]), tf.Variable(words.astype(float)), tf.Variable(-1 - words)]
     faults = [("capacity", 30), ("waiting", 2), *(("key_map", v.handle) for v in others)]
     faults += [("keys", vector[None]), ("release", [True] * 2), ("rows", [3]), ("scores", [1, 1])]
-    faults += [("values", tf.zeros([1, 2])), ("values", np.zeros((1, 1)))]
-    faults += [("table", v.handle) for v in (*others, SHORT_TABLE)] + [("table", good["key_map"])]
+    faults += [
+        ("values", x) for x in ([tf.zeros([1, 2])], [np.zeros((1, 1))], [tf.zeros([1, 1])] * 2)
+    ]
+    faults += [("tables", [v.handle]) for v in (*others, SHORT_TABLE, layer.key_map.value)]
     for name, value in faults:
         if name in good:
             with pytest.raises(tf.errors.InvalidArgumentError):

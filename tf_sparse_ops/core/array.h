@@ -19,6 +19,8 @@ struct Array {
   }
 };
 
+using Arrays = std::vector<Array>;
+
 // TensorFlow's name for it.
 inline const char* NameOf(DType dtype) {
   constexpr const char* kNames[] = {"half",  "bfloat16", "float", "double",

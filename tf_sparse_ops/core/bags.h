@@ -43,6 +43,16 @@ struct BagJob {
   // If set, it receives for each id the dot product of its row with its bag's row of `pooled`.
   Buffer dots;
 
+  Buffer factors = {};  // If set, each sum is multiplied by one of these.
+  Buffer scales = {};   // For sums of an int8 table: what each row is divided by.
+
+  // What the row `row`, of the id at `position`, is multiplied by in its bag's sum.
+  template <typename Real, bool kHasScales>
+  TSO_HOST_DEVICE Real Weight(int64_t position, int64_t row) const {
+    const Real weight = bags.weights.data ? bags.weights.As<Real>()[position] : 1;
+    return kHasScales ? weight / static_cast<Real>(scales.Get(row)) : weight;
+  }
+
   // The row of the id at `position`, or -1.
   TSO_HOST_DEVICE int64_t Row(int64_t position) const {
     const int64_t id = indices.GetInteger(position);

@@ -2,24 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
+
+#include "tf_sparse_ops/core/fields.h"
 
 namespace tso {
 namespace {
-
-// Removes and returns the part of `text` before `separator`.
-std::string_view Take(std::string_view& text, char separator) {
-  const std::string_view first = text.substr(0, text.find(separator));
-  text.remove_prefix(std::min(text.size(), first.size() + 1));
-  return first;
-}
-
-Status ParseNumber(std::string_view name, std::string_view text, int64_t* number) {
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, *number);
-  if (error == std::errc() && stop == end) return {};
-  return InvalidArgument(name, " holds \"", text, "\", which is not an integer.");
-}
 
 Status ParseList(std::string_view name, std::string_view text, std::vector<int64_t>* numbers) {
   numbers->clear();
@@ -27,13 +14,6 @@ Status ParseList(std::string_view name, std::string_view text, std::vector<int64
     TSO_RETURN_IF_ERROR(ParseNumber(name, Take(text, ','), &numbers->emplace_back()));
   }
   return {};
-}
-
-Status ParseChoice(std::string_view name, std::string_view text, std::string_view no,
-                   std::string_view yes, bool* choice) {
-  *choice = text == yes;
-  if (text == yes || text == no) return {};
-  return InvalidArgument(name, " = ", text, ", but it must be ", no, " or ", yes, ".");
 }
 
 // A clock is a history with one more line: step, epsilon, 0, and the ratios.
@@ -105,12 +85,8 @@ Status UpdateLine::ParseField(std::string_view name, std::string_view value, int
     return InvalidArgument(rule.name, " takes no \"", name, "\".");
   }
   Operand operand{std::string(name), input >= 0 && input < rule.Variables(), 0};
-  TSO_RETURN_IF_ERROR(ParseNumber(name, value, &operand.place));
-  const int64_t count = operand.is_variable ? variables : inputs;
-  if (operand.place < 0 || operand.place >= count) {
-    return InvalidArgument(name, " = ", operand.place, ", but there are ", count,
-                           operand.is_variable ? " variables." : " inputs.");
-  }
+  TSO_RETURN_IF_ERROR(ParsePlace(name, value, operand.is_variable ? variables : inputs,
+                                 operand.is_variable ? "variables" : "inputs", &operand.place));
   operands_.push_back(std::move(operand));
   return {};
 }

@@ -11,8 +11,6 @@
 
 namespace tso {
 
-using Arrays = std::vector<Array>;
-
 class UpdateLine {
  public:
   // The line may refer to `variables` variables and `inputs` inputs.

@@ -49,6 +49,13 @@ struct UpdateJob {
   // If set, `grad` has one row for each bag of ids. The region has no outer axis then.
   Bags bags;
 
+  // With bags: if set, a scalar to which each element of an id's summed gradient is clipped.
+  Buffer clip_value;
+
+  // With bags: if set, this one double gets the squared norm of the summed gradient, and nothing
+  // else is written. The job needs no variable then.
+  Buffer norm;
+
   Rounding rounding;  // Of `var`.
 
   // If set, slots that are not like the parent have `slot_rows` in place of the region's ids, and

@@ -37,6 +37,11 @@ TSO_HOST_DEVICE T Min(T a, T b) {
   return b < a ? b : a;
 }
 
+template <typename T>
+TSO_HOST_DEVICE T Clip(T x, T limit) {
+  return Max(Min(x, limit), -limit);
+}
+
 // Keeps NaN, so that a broken gradient shows in the weights.
 template <typename T>
 TSO_HOST_DEVICE T Sign(T x) {

@@ -62,13 +62,17 @@ Status BindSlotIndices(const UpdateSpec& spec, const FindArray& find, Shape* sha
 Status BindGradientBags(const FindArray& find, Shape* shape, UpdateJob* job) {
   const Region& region = job->region;
   const Array* splits = find("splits");
-  if (!splits) return find("weights") ? InvalidArgument("weights needs splits.") : Status{};
+  for (const char* name : {"weights", "clip_value"}) {
+    if (!splits && find(name)) return InvalidArgument(name, " needs splits.");
+  }
+  if (!splits) return {};
   if (!region.gathered || region.outer.count > 1 || shape->empty() || (*shape)[0] != region.ids) {
     return InvalidArgument("splits needs indices that make the first axis of the region.");
   }
   TSO_RETURN_IF_ERROR(BindBags(*splits, find("weights"), region.ids, job->var.dtype, &job->bags));
   (*shape)[0] = job->bags.count;
-  return {};
+  const Array* limit = find("clip_value");
+  return limit ? BindScalar("clip_value", *limit, &job->clip_value) : Status{};
 }
 
 Status BindSlots(const UpdateSpec& spec, const FindArray& find, Shape shape, UpdateJob* job) {
@@ -183,6 +187,39 @@ Status BindUpdate(const UpdateSpec& spec, const FindArray& find, UpdateJob* job,
   TSO_RETURN_IF_ERROR(BindRegion(spec, find, job, shape));
   TSO_RETURN_IF_ERROR(BindSlots(spec, find, *shape, job));
   return BindInputs(spec, find, *shape, job);
+}
+
+Status BindNorms(const Shape& rows, const Arrays& inputs, const Array& norms,
+                 std::vector<UpdateJob>* jobs) {
+  if (inputs.size() != 4 * rows.size() || norms.Count() != static_cast<int64_t>(rows.size())) {
+    return InvalidArgument("Each of the ", rows.size(), " norms needs four inputs and a result.");
+  }
+  TSO_RETURN_IF_ERROR(CheckDType("The result", norms.buffer.dtype, DType::kDouble));
+  UpdateSpec spec;
+  spec.rule = &InfoOf(RuleId::kAdd);
+  spec.region.index_axes = {0};
+  spec.skip_bad_ids = true;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const Array& grad = inputs[4 * i];
+    TSO_RETURN_IF_ERROR(CheckDType("grad", grad.buffer.dtype, ArithmeticType(grad.buffer.dtype)));
+    int64_t elements;
+    if (grad.shape.size() != 2 || rows[i] < 0 ||
+        __builtin_mul_overflow(rows[i], grad.shape[1], &elements)) {
+      return InvalidArgument("grad has shape ", grad.shape, ", which fits no table of ", rows[i],
+                             " rows.");
+    }
+    const Array table{{nullptr, grad.buffer.dtype}, {rows[i], grad.shape[1]}};
+    const auto find = [&](std::string_view name) -> const Array* {
+      const int place = FindWord("grad indices splits weights", name);
+      if (place < 0) return name == "var" ? &table : nullptr;
+      const Array& input = inputs[4 * i + place];
+      return name == "weights" && input.shape == Shape{0} ? nullptr : &input;
+    };
+    Shape shape;
+    TSO_RETURN_IF_ERROR(BindUpdate(spec, find, &jobs->emplace_back(), &shape));
+    jobs->back().norm = {norms.buffer.As<double>() + i, DType::kDouble};
+  }
+  return {};
 }
 
 }  // namespace tso

@@ -21,7 +21,8 @@ struct UpdateSpec {
 };
 
 constexpr std::string_view kOtherInputs =
-    "indices slot_indices splits weights weight_decay rounding_step history ratios clock";
+    "indices slot_indices splits weights clip_value weight_decay rounding_step history ratios "
+    "clock";
 
 // Gives the array that the rule's signature calls `name`, or null. It is also asked for those of
 // `kOtherInputs`, all of which may be absent but for a catch-up's `history` and `ratios`.
@@ -35,5 +36,9 @@ Status BindRegion(const UpdateSpec& spec, const FindArray& find, UpdateJob* job,
 
 // The whole job, and the shape of its region.
 Status BindUpdate(const UpdateSpec& spec, const FindArray& find, UpdateJob* job, Shape* shape);
+
+// A job for each number in `norms`, from the inputs and the attribute of the op TensorBagNorms.
+Status BindNorms(const Shape& rows, const Arrays& inputs, const Array& norms,
+                 std::vector<UpdateJob>* jobs);
 
 }  // namespace tso

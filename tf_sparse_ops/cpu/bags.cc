@@ -1,4 +1,6 @@
 // Sums the rows of each bag, or takes their dot products with the bag's gradient.
+#include "tf_sparse_ops/cpu/bags.h"
+
 #include <algorithm>
 
 #include "tf_sparse_ops/cpu/cpu.h"
@@ -17,22 +19,24 @@ constexpr int64_t kIdsAhead = 16;
 template <typename T, typename Pooled, typename Real, typename Count>
 TSO_HOST_DEVICE void SumColumns(const BagJob& job, int64_t bag, int64_t column, Count count) {
   const T* const table = job.table.As<T>() + column;
-  const Real* const weights = job.bags.weights.As<Real>();
+  constexpr bool kHasScales = std::is_same_v<T, int8_t>;
   Real sum[kColumns] = {};
   const int64_t end = job.bags.Start(bag + 1, job.ids);
   for (int64_t j = job.bags.Start(bag, job.ids); j < end; ++j) {
     if (j + kIdsAhead < job.ids) {
       const uint64_t later = job.indices.GetInteger(j + kIdsAhead);
       PrefetchBytes(job.table.data, (later * job.width + column) * sizeof(T), count * sizeof(T));
+      if (kHasScales) PrefetchElement(job.scales, static_cast<int32_t>(later));
     }
     const int64_t row = job.Row(j);
     if (row < 0) continue;
     const T* const values = table + row * job.width;
-    const Real weight = weights ? weights[j] : 1;
+    const Real weight = job.Weight<Real, kHasScales>(j, row);
     for (int64_t i = 0; i < count; ++i) sum[i] += weight * Real(values[i]);
   }
   Pooled* const pooled = job.pooled.As<Pooled>() + bag * job.width + column;
-  for (int64_t i = 0; i < count; ++i) pooled[i] = Pooled(sum[i]);
+  const Real factor = job.factors.data ? job.factors.As<Real>()[bag] : 1;
+  for (int64_t i = 0; i < count; ++i) pooled[i] = Pooled(sum[i] * factor);
 }
 
 template <typename T, typename Pooled, typename Real>
@@ -43,7 +47,13 @@ TSO_HOST_DEVICE void Sum(const BagJob& given, int64_t begin, int64_t end) {
     for (; column + kColumns <= job.width; column += kColumns) {
       SumColumns<T, Pooled, Real>(job, bag, column, std::integral_constant<int64_t, kColumns>());
     }
-    if (column < job.width) SumColumns<T, Pooled, Real>(job, bag, column, job.width - column);
+    if (job.width - column == 32) {
+      SumColumns<T, Pooled, Real>(job, bag, column, std::integral_constant<int64_t, 32>());
+    } else if (job.width - column == 16) {
+      SumColumns<T, Pooled, Real>(job, bag, column, std::integral_constant<int64_t, 16>());
+    } else if (column < job.width) {
+      SumColumns<T, Pooled, Real>(job, bag, column, job.width - column);
+    }
   }
 }
 
@@ -86,26 +96,34 @@ auto PickWork(const BagJob& job) {
 }
 
 template <typename T, typename Real>
-void Run(const BagJob& job, const Threads& threads) {
-  const auto work = job.pooled.dtype == job.table.dtype ? PickWork<T, T, Real>(job)
-                                                        : PickWork<T, Real, Real>(job);
-  const int64_t items = job.dots.data ? job.ids : job.bags.count;
-  const double elements =
-      static_cast<double>(job.ids + job.bags.count) * Max<int64_t>(job.width, 16);
-  const int64_t grain = Max(1.0, items * Min(1.0, 131072 / elements));
-  threads.For(items, grain, [&](int64_t begin, int64_t end) { work(job, begin, end); });
+BagLoop PickLoop(const BagJob& job) {
+  return job.pooled.dtype == job.table.dtype ? PickWork<T, T, Real>(job)
+                                             : PickWork<T, Real, Real>(job);
 }
 
+int64_t Items(const BagJob& job) { return job.dots.data ? job.ids : job.bags.count; }
+
 }  // namespace
+
+BagLoop LoopFor(const BagJob& job) {
+  if (job.table.dtype == DType::kInt8) return PerIsa<Sum<int8_t, float, float>>::Pick();
+  if (job.table.dtype == DType::kHalf) return PickLoop<Half, float>(job);
+  if (job.table.dtype == DType::kBfloat16) return PickLoop<Bfloat16, float>(job);
+  if (job.table.dtype == DType::kFloat) return PickLoop<float, float>(job);
+  return PickLoop<double, double>(job);
+}
+
+int64_t GrainOf(const BagJob& job) {
+  const double elements = (job.ids + job.bags.count + 1.0) * Max<int64_t>(job.width, 16);
+  return Max(1.0, Items(job) * Min(1.0, 131072 / elements));
+}
 
 Status Pool(const BagJob& job, const Threads& threads) {
   TSO_RETURN_IF_ERROR(CheckSplits(job.bags, job.ids, job.skip_bad_ids));
   if (!job.skip_bad_ids) TSO_RETURN_IF_ERROR(CheckIds(ListOfIds(job.ids, job.rows), job.indices));
   if (job.bags.count == 0) return {};
-  if (job.table.dtype == DType::kHalf) Run<Half, float>(job, threads);
-  if (job.table.dtype == DType::kBfloat16) Run<Bfloat16, float>(job, threads);
-  if (job.table.dtype == DType::kFloat) Run<float, float>(job, threads);
-  if (job.table.dtype == DType::kDouble) Run<double, double>(job, threads);
+  const BagLoop loop = LoopFor(job);
+  threads.For(Items(job), GrainOf(job), [&](int64_t begin, int64_t end) { loop(job, begin, end); });
   return {};
 }
 

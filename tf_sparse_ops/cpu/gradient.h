@@ -16,6 +16,9 @@ inline Entries AsSummed(Entries entries, const RuleInfo& rule) {
   return entries;
 }
 
+// Whether a row of the gradient is weighted or clipped before the rule sees it.
+inline bool IsAltered(const UpdateJob& job) { return job.bags.weights.data || job.clip_value.data; }
+
 template <typename Real>
 class SummedGradient {
  public:
@@ -24,6 +27,7 @@ class SummedGradient {
         entries_(AsSummed(entries, InfoOf(job.rule))),
         grad_(job.grad),
         weights_(job.bags.weights.As<Real>()),
+        clip_value_(job.clip_value),
         staging_(Staging<Real>::For(job.grad.dtype)),
         sums_staging_(Staging<Real>::For(kDTypeOf<Real>)) {}
 
@@ -42,7 +46,8 @@ class SummedGradient {
 
   // Whether the gradient of the key whose first entry is `entry` can be used where it lies.
   TSO_HOST_DEVICE bool IsInPlace(int64_t entry) const {
-    return grad_.dtype == kDTypeOf<Real> && !weights_ && entries_.IsLast(entry);
+    return grad_.dtype == kDTypeOf<Real> && !weights_ && !clip_value_.data &&
+           entries_.IsLast(entry);
   }
 
   // Elements [index, index + count) for the key whose first entry is `entry`. They are returned in
@@ -66,6 +71,9 @@ class SummedGradient {
                  count);
       j += Entries::TileSize(level);
     }
+    if (!clip_value_.data) return;
+    const Real limit = clip_value_.Get(0);
+    for (int64_t i = 0; i < count; ++i) block[i] = Clip(block[i], limit);
   }
 
   const Staging<Real>& staging() const { return staging_; }
@@ -112,6 +120,7 @@ class SummedGradient {
   const Entries entries_;
   const Buffer grad_;
   const Real* const weights_;
+  const Buffer clip_value_;
   const Staging<Real> staging_, sums_staging_;
   Scratch<Real> sums_;
 };

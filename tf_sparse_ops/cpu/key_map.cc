@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "tf_sparse_ops/cpu/huge_pages.h"
 #include "tf_sparse_ops/cpu/roster.h"
 
 namespace tso::cpu {
@@ -16,7 +17,8 @@ enum Header {
   kEvictions,
   kWaitingUsed,
   kOrder,
-  kHeaderWords = 8
+  kFreedWhileHeld,  // If 1, a gradient may yet reach a free row, so none is given out.
+  kHeaderWords
 };
 
 // What the table's scores go by first. A map that was placed, or saved without this word, has 0.
@@ -28,6 +30,10 @@ Order OrderOf(const KeyMapSpec& spec) {
 
 constexpr int64_t kAhead = 16;  // How many keys ahead to prefetch.
 constexpr int64_t kKeysPerPiece = 2048;
+
+// Under kLfu, all counts are halved whenever this many times the capacity have been evicted. A
+// stream that drifts evicts more, and so forgets sooner.
+constexpr int64_t kTurnoversPerHalving = 4;
 
 int64_t RenewedWords(int64_t rows) { return ScoreTree::Padded(rows + CeilDiv(rows, 64)); }
 
@@ -78,7 +84,7 @@ void UpdateWaitingList(std::vector<Newcomer>& newcomers, int64_t now, Roster& li
   std::vector<Newcomer*> joining;
   for (Newcomer& one : newcomers) {
     if (one.waits_at < 0) {
-      if (one.row < 0) joining.push_back(&one);
+      if (one.row < 0 && one.count > 0) joining.push_back(&one);
     } else if (one.row >= 0) {
       list.Vacate(one.waits_at);
     } else {
@@ -132,11 +138,13 @@ Status KeyMap::Open(const KeyMapSpec& spec, Words state) {
                                                {kUsed, spec.capacity},
                                                {kEvictions, INT64_MAX / 2},
                                                {kWaitingUsed, spec.waiting},
-                                               {kOrder, kByCount}};
+                                               {kOrder, kByCount},
+                                               {kFreedWhileHeld, 1}};
   for (const auto& [field, limit] : limits) {
     if (state[field] >= 0 && state[field] <= limit) continue;
     return InvalidArgument("key_map is damaged: word ", field, " is ", state[field], ".");
   }
+  UseHugePages(state.data, state.count * sizeof(int64_t));
   spec_ = spec;
   header_ = state.data;
   table_ = header_ + kHeaderWords;
@@ -180,12 +188,14 @@ Status KeyMap::Admit(Words keys, Words rows, Words fresh, int64_t* fresh_count,
       Max<int64_t>(1, Min(now - spec_.grace, header_[kHeldSince] ? header_[kHeldSince] : now));
 
   Find(keys, rows, threads);
+  for (int64_t j = 0; spec_.mask_zero && j < keys.count; ++j) rows[j] = keys[j] ? rows[j] : -1;
   std::vector<Newcomer> newcomers = ListNewcomers(keys, rows);
   std::vector<Newcomer*> due;
   for (size_t i = 0; i < newcomers.size(); ++i) {
     Newcomer& one = newcomers[i];
     if (list && i + kAhead < newcomers.size()) list->index.Prefetch(newcomers[i + kAhead].key);
-    if (list) one.waits_at = list->index.Find(one.key);
+    if (spec_.mask_zero && one.key == 0) one.count = 0;  // It gets no row, and does not wait.
+    if (list && one.count > 0) one.waits_at = list->index.Find(one.key);
     if (one.waits_at >= 0) one.count += list->UseOf(one.waits_at).count;
     if (one.count >= spec_.min_count) due.push_back(&one);
   }
@@ -198,8 +208,8 @@ Status KeyMap::Admit(Words keys, Words rows, Words fresh, int64_t* fresh_count,
     fresh[j] = table.scores[rows[j]];
     table.scores.Set(rows[j], table.ScoreOf({now, table.UseOf(rows[j]).count + 1}));
   }
-  const std::vector<int64_t> chosen =
-      table.Choose(due.size(), spec_.evict == KeyMapSpec::kNone ? 0 : held_since);
+  const std::vector<int64_t> chosen = table.Choose(
+      due.size(), spec_.evict == KeyMapSpec::kNone ? 1 : held_since, !header_[kFreedWhileHeld]);
   if (chosen.size() < due.size()) {
     for (int64_t j = keys.count - 1; j >= 0; --j) {
       if (rows[j] >= 0) table.scores.Set(rows[j], fresh[j]);
@@ -210,7 +220,12 @@ Status KeyMap::Admit(Words keys, Words rows, Words fresh, int64_t* fresh_count,
   header_[kTime] = now;
   header_[kOrder] = OrderOf(spec_);
   if (spec_.hold && !header_[kHeldSince]) header_[kHeldSince] = now;
-  header_[kEvictions] += Give(chosen, due, now, table);
+  const int64_t period = kTurnoversPerHalving * spec_.capacity,
+                lost = Give(chosen, due, now, table);
+  if (spec_.evict == KeyMapSpec::kLfu && header_[kEvictions] % period + lost >= period) {
+    table.HalveCounts();
+  }
+  header_[kEvictions] += lost;
   std::fill_n(fresh.data, fresh.count, -1);
   for (size_t i = 0; i < due.size(); ++i) {
     const int64_t row = due[i]->row = chosen[i], bit = uint64_t{1} << row % 64;
@@ -231,7 +246,7 @@ Status KeyMap::Admit(Words keys, Words rows, Words fresh, int64_t* fresh_count,
 int64_t KeyMap::Renewed() const { return header_[kRenewed]; }
 
 void KeyMap::TakeRenewed(Words rows, bool release) {
-  if (release) header_[kHeldSince] = 0;
+  if (release) header_[kHeldSince] = header_[kFreedWhileHeld] = 0;
   for (int64_t i = 0; i < rows.count; ++i) {
     const int64_t row = Renewed() > 0 ? std::exchange(renewed_[--header_[kRenewed]], 0) : -1;
     rows[i] = row >= 0 && row < spec_.capacity ? row : -1;
@@ -258,6 +273,19 @@ Status KeyMap::Place(Words rows, Words keys, Words scores, bool in_waiting_list)
     if (!in_waiting_list) header_[kOrder] = kUnknown;
   }
   return {};
+}
+
+std::vector<int64_t> KeyMap::Remove(Words keys, int64_t unseen_for) {
+  AdoptScores();
+  const int64_t before = unseen_for < 0 ? 0 : header_[kTime] - unseen_for + 1;
+  if (spec_.waiting > 0) {
+    Roster list(waiting_, spec_.waiting, header_ + kWaitingUsed, false);
+    list.Remove(keys.data, keys.count, before);
+  }
+  Roster table(table_, spec_.capacity, header_ + kUsed, OrderOf(spec_) == kByCount);
+  std::vector<int64_t> rows = table.Remove(keys.data, keys.count, before);
+  if (header_[kHeldSince] && !rows.empty()) header_[kFreedWhileHeld] = 1;
+  return rows;
 }
 
 }  // namespace tso::cpu

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "tf_sparse_ops/core/array.h"
 #include "tf_sparse_ops/cpu/threads.h"
@@ -15,7 +16,7 @@ struct KeyMapSpec {
   enum Evict { kNone, kLru, kLfu };
 
   int64_t capacity = 0, waiting = 0;
-  int64_t min_count = 1, evict = kLru, hold = 0, grace = 0;
+  int64_t min_count = 1, evict = kLru, hold = 0, grace = 0, mask_zero = 0;
 };
 
 // A vector of int64 in the caller's memory.
@@ -49,6 +50,10 @@ class KeyMap {
 
   // Sets the key and score of some rows of the table, or of the waiting list. 0 frees a row.
   Status Place(Words rows, Words keys, Words scores, bool in_waiting_list);
+
+  // Forgets `keys`, and unless `unseen_for` is negative all that so many of the last calls of Admit
+  // have not seen. Returns the rows that this has freed.
+  std::vector<int64_t> Remove(Words keys, int64_t unseen_for);
 
  private:
   // Converts scores that were loaded from a map with another eviction rule.

@@ -60,14 +60,24 @@ class Roster {
     for (int64_t row = 0; row < used_; ++row) scores.Set(row, ScoreOf(other.UseOf(row)));
   }
 
-  // Up to `count` rows for new keys, ascending: unused ones, and then the lowest of those that were
-  // last seen before the time `before`.
-  std::vector<int64_t> Choose(int64_t count, int64_t before) const {
+  // A count of 1 stays, since a score of 0 would free the row.
+  void HalveCounts() {
+    for (int64_t row = 0; row < used_; ++row) {
+      const Use use = UseOf(row);
+      if (use.count > 1) scores.Set(row, ScoreOf({use.time, use.count / 2}));
+    }
+  }
+
+  // Up to `count` rows for new keys, ascending: unused ones, then freed ones if `takes_freed`, and
+  // then the lowest of those that were last seen before the time `before`.
+  std::vector<int64_t> Choose(int64_t count, int64_t before, bool takes_freed = true) const {
     const int64_t unused = Min(count, rows_ - used_), needed = count - unused;
     std::vector<int64_t> rows;
-    for (int64_t asked = count; needed > 0 && before > 0; asked *= 2) {
+    for (int64_t asked = count; needed > 0; asked *= 2) {
       rows = scores.Lowest(asked);
-      const auto stays = [&](int64_t row) { return row >= used_ || UseOf(row).time >= before; };
+      const auto stays = [&](int64_t row) {
+        return row >= used_ || (scores[row] == 0 ? !takes_freed : UseOf(row).time >= before);
+      };
       rows.erase(std::remove_if(rows.begin(), rows.end(), stays), rows.end());
       if (static_cast<int64_t>(rows.size()) >= needed || asked >= rows_) break;
     }
@@ -89,6 +99,19 @@ class Roster {
     if (scores[row] != 0) index.Remove(keys_[row]);
     keys_[row] = 0;
     scores.Set(row, 0);
+  }
+
+  // Frees the rows of `count` keys, and of all that were last seen before the time `before`.
+  std::vector<int64_t> Remove(const int64_t* keys, int64_t count, int64_t before) {
+    std::vector<int64_t> rows;
+    for (int64_t j = 0; j < count; ++j) {
+      if (j + 16 < count) index.Prefetch(keys[j + 16]);
+      if (const int64_t row = index.Find(keys[j]); row >= 0) Vacate(rows.emplace_back(row));
+    }
+    for (int64_t row = 0; before > 1 && row < used_; ++row) {
+      if (scores[row] != 0 && UseOf(row).time < before) Vacate(rows.emplace_back(row));
+    }
+    return rows;
   }
 
   // `key` must have no row. Returns whether another key has lost this one.

@@ -20,13 +20,14 @@ constexpr int64_t kUsualWidth = 64;
 constexpr int64_t kPagesAhead = 16;
 
 // The loop is compiled for any job, and again for the usual ones. Those have the usual width, a
-// gradient of the variable's dtype without weights, and slots that are indexed as the variable is.
+// gradient of the variable's dtype that is not altered, and slots that are indexed as the variable
+// is.
 enum class Kind { kAny, kUsualFloat, kUsual16Bit };
 
 Kind KindOf(const UpdateJob& job) {
   const RuleInfo& rule = InfoOf(job.rule);
   const bool is_usual =
-      job.region.inner.count == kUsualWidth && job.slots_like_parent && !job.bags.weights.data &&
+      job.region.inner.count == kUsualWidth && job.slots_like_parent && !IsAltered(job) &&
       (!rule.has_gradient || job.grad.dtype == job.var.dtype) &&
       (rule.row_state != RowState::kSquares || job.row_slot.dtype == DType::kFloat);
   if (!is_usual) return Kind::kAny;
@@ -112,7 +113,7 @@ class RowTraversal::Loop {
         row_slot_{job.row_slot.data, kUsual ? kStateDType : job.row_slot.dtype},
         preview_(Bound::kByRows ? job.preview.As<float>() : nullptr),
         like_parent_(kUsual || job.slots_like_parent),
-        has_weights_(!kUsual && job.bags.weights.data),
+        is_altered_(!kUsual && IsAltered(job)),
         is_half_(job.var.dtype == DType::kHalf) {
     for (int s = 0; s < Bound::kSlots; ++s) slots_[s] = job.slots[s].As<float>();
     if (!entries_.words || entries_.first_key != 0) __builtin_unreachable();  // See ForRows.
@@ -176,8 +177,8 @@ class RowTraversal::Loop {
     const auto term = [&](int64_t entry) __attribute__((always_inline)) {
       return grad_.As<float>() + entries_.GradientRow(entry) * width_;
     };
-    const bool is_plain = grad_.dtype == DType::kFloat && !has_weights_;
-    if (!has_weights_ && (!kSumsRepeats<typename Bound::Rule> || entries_.IsLast(j))) {
+    const bool is_plain = grad_.dtype == DType::kFloat && !is_altered_;
+    if (!is_altered_ && (!kSumsRepeats<typename Bound::Rule> || entries_.IsLast(j))) {
       if (is_plain) return term(j);
       Widen(grad_, rows_.gradient_.staging(), entries_.GradientRow(j) * width_, sum);
       return sum;
@@ -251,7 +252,7 @@ class RowTraversal::Loop {
   const int64_t width_, first_, pitch_, first_row_, row_step_;
   const Buffer var_, grad_, row_slot_;
   float* const preview_;
-  const bool like_parent_, has_weights_, is_half_;
+  const bool like_parent_, is_altered_, is_half_;
   float* slots_[kMaxSlots];
 };
 

@@ -237,7 +237,7 @@ class TraversalIn final : public Traversal {
       ForEachRun(region_.inner, row, [&](int64_t index, int64_t offset, int64_t length) {
         if (batch.size + length > kBlock) UpdateBand(band, batch);
         const int64_t size = batch.size;
-        if (!entries_.IsLast(row.entry) || job_.bags.weights.data) {
+        if (!entries_.IsLast(row.entry) || IsAltered(job_)) {
           batch.repeated[batch.repeats++] = {row.entry, index, size, length};
         }
         for (int64_t i = 0; i < length && i < kShortestRun; ++i) {

@@ -4,6 +4,8 @@
 
 #include "tf_sparse_ops/cpu/cpu.h"
 #include "tf_sparse_ops/cpu/grouping.h"
+#include "tf_sparse_ops/cpu/huge_pages.h"
+#include "tf_sparse_ops/cpu/norm.h"
 #include "tf_sparse_ops/cpu/traversal.h"
 
 namespace tso::cpu {
@@ -18,15 +20,31 @@ struct Prepared {
   std::unique_ptr<Traversal> traversal;  // Null for an empty region.
 };
 
+// A table whose rows the ids pick, and the slots that are shaped like it.
+void UseHugePagesFor(const UpdateJob& job) {
+  const Region& region = job.region;
+  if (!region.gathered || region.outer.count != 1 || region.keyed.rank != 1) return;
+  const int64_t span = (region.keyed.count - 1) * region.keyed.stride[0];
+  const auto advise = [&](const Buffer& array) {
+    const int size = SizeOf(array.dtype);
+    if (array.data) UseHugePages(array.As<char>() + region.offset * size, span * size);
+  };
+  advise(job.var);
+  for (int s = 0; job.slots_like_parent && s < kMaxSlots; ++s) advise(job.slots[s]);
+}
+
 Status Prepare(const UpdateJob& job, const Threads& threads, Prepared* prepared) {
   Grouping& grouping = prepared->grouping;
   TSO_RETURN_IF_ERROR(
       grouping.Build(job.region, job.indices, job.skip_bad_ids, /*sort=*/!job.preview.data));
+  if (job.norm.data) job.norm.Set(0, 0);
   if (job.region.Count() == 0) return {};
   if (job.bags.splits.data) {
     TSO_RETURN_IF_ERROR(CheckSplits(job.bags, job.region.ids, job.skip_bad_ids));
     TSO_RETURN_IF_ERROR(grouping.AddBags(job.bags));
   }
+  if (job.norm.data) return WriteNorm(job, grouping.entries(), threads);
+  UseHugePagesFor(job);
   if (job.slot_indices.data) {
     const Region slots = ListOfIds(job.region.ids, job.slot_rows);
     if (!job.skip_bad_ids) TSO_RETURN_IF_ERROR(CheckIds(slots, job.slot_indices));

@@ -114,6 +114,11 @@ Status Pool(const BagJob& job, Stream& stream) {
   return RunPool(job, gpu);
 }
 
+Status LookUp(const std::vector<LookupJob>& jobs, Stream& stream) {
+  Gpu gpu(stream);
+  return RunLookups(jobs, gpu);
+}
+
 Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Gpu gpu(stream);
   return RunUpdates(jobs, gpu);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tf_sparse_ops/core/job.h"
+#include "tf_sparse_ops/core/lookup.h"
 #include "tf_sparse_ops/core/status.h"
 
 // This layer is a shared library of its own, which every TensorFlow version's ops load.
@@ -29,6 +30,7 @@ class Stream {
 
 TSO_CUDA_EXPORT Status Copy(const CopyJob& job, Stream& stream);
 TSO_CUDA_EXPORT Status Pool(const BagJob& job, Stream& stream);
+TSO_CUDA_EXPORT Status LookUp(const std::vector<LookupJob>& jobs, Stream& stream);
 TSO_CUDA_EXPORT Status Update(const std::vector<UpdateJob>& jobs, Stream& stream);
 
 TSO_CUDA_EXPORT Status CopyBytes(void* to, const void* from, size_t bytes, Stream& stream);

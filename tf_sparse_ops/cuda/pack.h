@@ -28,6 +28,11 @@ struct alignas(sizeof(T) * kWidth < kAccessBytes ? sizeof(T) * kWidth : kAccessB
     for (int i = 0; i < kWidth; ++i) value[i] *= factor;
   }
 
+  TSO_HOST_DEVICE void ClipTo(T limit) {
+    TSO_UNROLL
+    for (int i = 0; i < kWidth; ++i) value[i] = Clip(value[i], limit);
+  }
+
   TSO_HOST_DEVICE T Dot(const Pack& other) const {
     T sum = 0;
     TSO_UNROLL

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <vector>
 
 #include "tf_sparse_ops/core/status.h"
 #include "tf_sparse_ops/cuda/bag_bodies.h"
@@ -86,6 +87,11 @@ Status PoolInPacks(const BagJob& job, Device& device) {
   const int64_t packs = job.width / kWidth;
   if (job.dots.data) return device.LaunchTeams(DotBag<Real, kWidth>{job}, job.ids, LanesFor(packs));
   if (job.bags.count * packs == 0) return {};
+  if constexpr (std::is_same_v<Real, float> && kWidth != 4) {
+    if (job.table.dtype == DType::kInt8) {
+      return device.Launch(SumBag<Real, kWidth, true>{job}, job.bags.count * packs);
+    }
+  }
   return device.Launch(SumBag<Real, kWidth>{job}, job.bags.count * packs);
 }
 
@@ -100,6 +106,15 @@ Status RunPool(const BagJob& job, Device& device) {
   if (job.table.dtype == DType::kDouble) return PoolAs<double, 2>(job, device);
   return job.table.dtype == DType::kFloat ? PoolAs<float, 4>(job, device)
                                           : PoolAs<float, 8>(job, device);
+}
+
+template <typename Device>
+Status RunLookups(const std::vector<LookupJob>& jobs, Device& device) {
+  for (const LookupJob& job : jobs) {
+    TSO_RETURN_IF_ERROR(device.Launch(FindRows{job}, Max(job.sum.ids, job.sum.bags.count + 1)));
+    TSO_RETURN_IF_ERROR(RunPool(job.sum, device));
+  }
+  return {};
 }
 
 }  // namespace tso::cuda

@@ -54,13 +54,11 @@ template <typename Bound, int kWidth, typename Real = typename Bound::Real>
 TSO_HOST_DEVICE Pack<Real, kWidth> SummedGradient(const Record& record,
                                                   const Tiling::Place& place) {
   const Entries& entries = record.entries;
-  if (!kSumsRepeats<typename Bound::Rule> || entries.IsLast(place.entry)) {
-    return Term<Real, kWidth>(record, place, place.entry, 0);
-  }
+  const bool is_alone = !kSumsRepeats<typename Bound::Rule> || entries.IsLast(place.entry);
   Pack<Real, kWidth> sum;
   int64_t j = place.entry;
   do {
-    const int level = entries.TermLevel(j);
+    const int level = is_alone ? 0 : entries.TermLevel(j);
     const Pack<Real, kWidth> term = Term<Real, kWidth>(record, place, j, level);
     if (j == place.entry) {
       sum = term;
@@ -68,7 +66,8 @@ TSO_HOST_DEVICE Pack<Real, kWidth> SummedGradient(const Record& record,
       sum.Add(term);
     }
     j += Entries::TileSize(level);
-  } while (j < entries.count && !entries.IsFirst(j));
+  } while (!is_alone && j < entries.count && !entries.IsFirst(j));
+  if (record.job.clip_value.data) sum.ClipTo(record.job.clip_value.Get(0));
   return sum;
 }
 
@@ -275,6 +274,51 @@ struct UpdateRow {
       UpdateAt<Bound, kWidth, Real>(record, bound, {0, share.entry, index}, context, nullptr);
     }
   }
+};
+
+// Team: an id of a job that asks for a norm. Its context gets the squares of its summed gradient.
+template <typename Bound, int kWidth>
+struct SquareRow {
+  using Real = typename Bound::Real;
+  struct Share {
+    double* squares;
+  };
+
+  Records records;
+
+  TSO_HOST_DEVICE Real Gather(int64_t entry, int lane, int lanes, Share& share) const {
+    const Record& record = records.first[records.Locate(kRows, entry)];
+    share.squares = record.contexts + entry;
+    const int64_t width = Updates(record, entry) ? record.job.region.inner.count : 0;
+    Real sum = 0;
+    for (int64_t index = lane * kWidth; index < width; index += lanes * kWidth) {
+      const Pack<Real, kWidth> grad = SummedGradient<Bound, kWidth>(record, {0, entry, index});
+      sum += grad.Dot(grad);
+    }
+    return sum;
+  }
+  TSO_HOST_DEVICE double Lead(const Share& share, Real sum) const { return *share.squares = sum; }
+  TSO_HOST_DEVICE void Finish(const Share&, double) const {}
+};
+
+// Team: such a job. It adds up those squares.
+struct AddSquares {
+  using Real = double;
+  struct Share {
+    double* norm;
+  };
+
+  Records records;
+
+  TSO_HOST_DEVICE double Gather(int64_t job, int lane, int lanes, Share& share) const {
+    const Record& record = records.first[job];
+    share.norm = record.job.norm.As<double>();
+    double sum = 0;
+    for (int64_t j = lane; j < record.entries.count; j += lanes) sum += record.contexts[j];
+    return sum;
+  }
+  TSO_HOST_DEVICE double Lead(const Share& share, double sum) const { return *share.norm = sum; }
+  TSO_HOST_DEVICE void Finish(const Share&, double) const {}
 };
 
 }  // namespace tso::cuda

@@ -26,7 +26,7 @@ struct Kind {
 // A pack is 16 bytes of the variable, which is the job's narrowest array.
 inline Kind KindOf(const UpdateJob& job, int wave) {
   const int64_t length = job.region.inner.count;
-  const bool in_teams = InfoOf(job.rule).row_state == RowState::kSquares;
+  const bool in_teams = InfoOf(job.rule).row_state == RowState::kSquares || job.norm.data;
   int width = kAccessBytes / SizeOf(job.var.dtype);
   const bool packed =
       CanPack(job.region, width,
@@ -43,7 +43,7 @@ inline std::vector<std::pair<Kind, const UpdateJob*>> Schedule(const std::vector
   std::vector<std::pair<Kind, const UpdateJob*>> order;
   std::unordered_map<const void*, int> free_from;
   for (const UpdateJob& job : jobs) {
-    if (job.region.Count() == 0) continue;
+    if (job.region.Count() == 0 && !job.norm.data) continue;
     const Buffer arrays[] = {job.var, job.row_slot, job.slots[0], job.slots[1], job.slots[2]};
     int wave = 0;
     for (const Buffer& array : arrays) wave = Max(wave, array.data ? free_from[array.data] : 0);
@@ -150,7 +150,8 @@ class UpdateCall {
       return CeilDiv(sums * size, sizeof(Unit));
     };
     const auto rows = [](const Record& record) {
-      return InfoOf(record.job.rule).row_state == RowState::kSteps ? record.entries.count : 0;
+      const bool counts_steps = InfoOf(record.job.rule).row_state == RowState::kSteps;
+      return counts_steps || record.job.norm.data ? record.entries.count : 0;
     };
     int64_t all_units = 0, all_rows = 0;
     for (const Record& record : records_) all_units += units(record), all_rows += rows(record);
@@ -177,7 +178,7 @@ class UpdateCall {
         record.end[kTiles + level - 1] =
             region.outer.count * record.entries.Tiles(level) * record.packs;
       }
-      record.end[kRows] = InfoOf(record.job.rule).by_rows ? region.ids : 0;
+      record.end[kRows] = InfoOf(record.job.rule).by_rows || record.job.norm.data ? region.ids : 0;
       if (kinds_[i].lanes == 0) {
         record.end[kPacks] = rows * record.packs;
         record.end[kSingles] = rows * (region.inner.count % width);
@@ -223,6 +224,13 @@ class UpdateCall {
     for (int level = 1; level <= kTileLevels; ++level) {
       const SumTile<typename Bound::Real, kWidth> body{records, level};
       TSO_RETURN_IF_ERROR(Launch(body, items[kTiles + level - 1]));
+    }
+    if constexpr (std::is_same_v<typename Bound::Rule, rules::Add<typename Bound::Real>>) {
+      if (const int lanes = kinds_[first].lanes) {  // This rule has teams only for a norm.
+        const SquareRow<Bound, kWidth> body{records};
+        if (items[kRows]) TSO_RETURN_IF_ERROR(device_.LaunchTeams(body, items[kRows], lanes));
+        return device_.LaunchTeams(AddSquares{records}, records.count, kWarp);
+      }
     }
     TSO_RETURN_IF_ERROR(Launch(BindRule<Bound>{records, bounds}, records.count));
     if constexpr (Bound::kNeedsSquares) {

@@ -3,11 +3,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cinttypes>
-#include <cstdio>
 
 #include "tf_sparse_ops/core/bag_spec.h"
 #include "tf_sparse_ops/core/call.h"
+#include "tf_sparse_ops/core/fields.h"
+#include "tf_sparse_ops/core/lookup_spec.h"
 #include "tf_sparse_ops/cpu/cpu.h"
 #include "tf_sparse_ops/cpu/grouping.h"
 #include "tf_sparse_ops/cpu/key_map.h"
@@ -87,6 +87,56 @@ Status RunBags(const Call& call, bool dots, On& on) {
   return result.Count() == 0 ? Status{} : Pool(job, on);
 }
 
+// The results are those of the op ResourceLookUpMany. On a CPU one more follows, of int64: an id
+// that is out of range does not fail the call, but leaves its message there for `check` to raise.
+template <typename On>
+Status RunLookUp(const Call& call, On& on) {
+  constexpr bool kOnCpu = std::is_same_v<On, const cpu::Threads>;
+  const size_t count = std::count(call.text.begin(), call.text.end(), '\n') + 1;
+  if (call.results.size() != count * kLookupResults + kOnCpu) {
+    return InvalidArgument("look_up needs four results for each line, and on a CPU one more.");
+  }
+  const auto find = [&](int64_t lookup, LookupResult kind, DType dtype, const Shape& shape,
+                        Buffer* memory) {
+    const Array& result = call.results[kind * count + lookup];
+    *memory = result.buffer;
+    TSO_RETURN_IF_ERROR(CheckDType("A result", result.buffer.dtype, dtype));
+    return CheckShape("A result", result.shape, shape, "that of the lookup");
+  };
+  std::vector<LookupJob> jobs;
+  TSO_RETURN_IF_ERROR(BindLookups(call.text, call.variables, call.inputs, find, &jobs));
+  for (LookupJob& job : jobs) job.may_be_padded = true;
+  if constexpr (kOnCpu) {
+    cpu::Words error;
+    TSO_RETURN_IF_ERROR(cpu::Words::Of("The last result", call.results.back(), &error));
+    std::fill_n(error.data, error.count, 0);
+    int64_t failed;
+    const Status status = LookUp(jobs, on, &failed);
+    if (status.ok()) return {};
+    for (const Array& result : call.results) {
+      std::fill_n(result.buffer.As<char>(), result.Count() * SizeOf(result.buffer.dtype), 0);
+    }
+    NamingLookup(status, call.text, failed)
+        .message.copy(reinterpret_cast<char*>(error.data), 8 * error.count);
+    return {};
+  } else {
+    return LookUp(jobs, on);
+  }
+}
+
+// The inputs and the result are those of the op TensorBagNorms, and the text lists its `rows`.
+template <typename On>
+Status RunNorms(const Call& call, On& on) {
+  Shape rows;
+  for (std::string_view text = call.text; !text.empty();) {
+    TSO_RETURN_IF_ERROR(ParseNumber("rows", Take(text, ' '), &rows.emplace_back()));
+  }
+  if (call.results.size() != 1) return InvalidArgument("bag_norms has one result.");
+  std::vector<UpdateJob> jobs;
+  TSO_RETURN_IF_ERROR(BindNorms(rows, call.inputs, call.results[0], &jobs));
+  return Update(jobs, on);
+}
+
 // The text has a line for each check, and each check has two inputs: a vector of ids, and two
 // numbers, which say how many of those are no padding and what the limit is. Further inputs are
 // ignored. The line says what to raise for an id that is out of range:
@@ -141,16 +191,16 @@ inline Status RunUpdatesUnless(const Call& call, const cpu::Threads& threads) {
 // its last result but one, which otherwise holds zeros, for `check` to raise.
 inline Status RunKeyMap(const Call& call, const cpu::Threads& threads) {
   cpu::KeyMapSpec spec;
-  const int fields =
-      std::sscanf(std::string(call.text).c_str(),
-                  "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64 "%" SCNd64, &spec.capacity,
-                  &spec.waiting, &spec.min_count, &spec.evict, &spec.hold, &spec.grace);
+  std::string_view text = call.text;
+  for (int64_t* field : {&spec.capacity, &spec.waiting, &spec.min_count, &spec.evict, &spec.hold,
+                         &spec.grace, &spec.mask_zero}) {
+    TSO_RETURN_IF_ERROR(ParseNumber("The text", Take(text, ' '), field));
+  }
   const bool finds = call.action == "find_keys", admits = call.action == "admit_keys";
   const size_t inputs = finds || admits ? 2 : 1, results = finds ? 1 : admits ? 5 : 3;
-  if (fields != 6 || call.variables.size() != 1 || call.inputs.size() < inputs ||
-      call.results.size() != results) {
-    return InvalidArgument(call.action, " needs six numbers, one variable, ", inputs,
-                           " inputs and ", results, " results.");
+  if (call.variables.size() != 1 || call.inputs.size() < inputs || call.results.size() != results) {
+    return InvalidArgument(call.action, " needs one variable, ", inputs, " inputs and ", results,
+                           " results.");
   }
   cpu::Words state, in[2], out[5];
   cpu::KeyMap map;
@@ -192,6 +242,8 @@ Status Run(const Call& call, On& on) {
   if (call.action == "preview") return RunPreview(call, on);
   if (call.action == "sum_bags") return RunBags(call, /*dots=*/false, on);
   if (call.action == "dot_bags") return RunBags(call, /*dots=*/true, on);
+  if (call.action == "look_up") return RunLookUp(call, on);
+  if (call.action == "bag_norms") return RunNorms(call, on);
   if constexpr (std::is_same_v<On, const cpu::Threads>) {
     if (call.action == "update_unless") return RunUpdatesUnless(call, on);
     if (FindWord("check any_fails", call.action) >= 0) return RunChecks(call);

@@ -14,14 +14,15 @@ namespace ffi = xla::ffi;
 Status Append(const ffi::AnyBuffer& buffer, Arrays* arrays) {
   constexpr std::pair<ffi::DataType, DType> kTypes[] = {
       {ffi::F16, DType::kHalf},   {ffi::BF16, DType::kBfloat16}, {ffi::F32, DType::kFloat},
-      {ffi::F64, DType::kDouble}, {ffi::S32, DType::kInt32},     {ffi::S64, DType::kInt64}};
+      {ffi::F64, DType::kDouble}, {ffi::S32, DType::kInt32},     {ffi::S64, DType::kInt64},
+      {ffi::S8, DType::kInt8}};
   for (const auto& [theirs, ours] : kTypes) {
     if (buffer.element_type() != theirs) continue;
     const auto sizes = buffer.dimensions();
     arrays->push_back({{buffer.untyped_data(), ours}, Shape(sizes.begin(), sizes.end())});
     return {};
   }
-  return InvalidArgument("An array holds neither floats nor 32-bit or 64-bit integers.");
+  return InvalidArgument("An array holds neither floats nor integers of 8, 32 or 64 bits.");
 }
 
 Status Read(int64_t variables, ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "tensorflow/core/platform/threadpool.h"
+#include "tf_sparse_ops/core/lookup_spec.h"
 #include "tf_sparse_ops/cpu/cpu.h"
 #include "tf_sparse_ops/cpu/grouping.h"
 #include "tf_sparse_ops/ops/region_attrs.h"
@@ -99,6 +100,13 @@ absl::Status Device::Run(const std::vector<UpdateJob>& jobs) {
   }
   TSO_RETURN_ON_GPU(Update, jobs);
   return ToAbsl(cpu::Update(jobs, IntraOpThreads(context_)));
+}
+
+absl::Status Device::Run(const std::vector<LookupJob>& jobs, std::string_view text) {
+  TSO_RETURN_ON_GPU(LookUp, jobs);
+  int64_t failed;
+  const Status status = cpu::LookUp(jobs, IntraOpThreads(context_), &failed);
+  return ToAbsl(status.ok() ? status : NamingLookup(status, text, failed));
 }
 
 absl::Status Device::Zero(Tensor* tensor) {

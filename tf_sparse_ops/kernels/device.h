@@ -6,6 +6,7 @@
 
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tf_sparse_ops/core/job.h"
+#include "tf_sparse_ops/core/lookup.h"
 #include "tf_sparse_ops/cpu/threads.h"
 
 namespace tso {
@@ -24,6 +25,9 @@ class Device {
   absl::Status Run(CopyJob job);
   absl::Status Run(BagJob job);
   absl::Status Run(const std::vector<UpdateJob>& jobs);
+
+  // An error names its job as `text`, which describes them all, does.
+  absl::Status Run(const std::vector<LookupJob>& jobs, std::string_view text);
 
   bool ignores_bad_ids() const { return bad_ids_ == BadIds::kIgnore; }
 

@@ -1,4 +1,5 @@
-// The kernels of a key map, and the one that hashes rows. They run on the CPU, wherever a table is.
+// The kernels of a key map, and those that hash and replace the rows of a delta. They need a CPU.
+#include "tf_sparse_ops/cpu/grouping.h"
 #include "tf_sparse_ops/cpu/key_map.h"
 #include "tf_sparse_ops/cpu/row_hashes.h"
 #include "tf_sparse_ops/kernels/slice_kernel.h"
@@ -27,6 +28,13 @@ absl::Status Output(OpKernelContext* context, int index, const tensorflow::Tenso
 absl::Status ReadSizes(OpKernelConstruction* context, cpu::KeyMapSpec* spec) {
   TF_RETURN_IF_ERROR(context->GetAttr("capacity", &spec->capacity));
   return context->GetAttr("waiting", &spec->waiting);
+}
+
+absl::Status ReadEvict(OpKernelConstruction* context, cpu::KeyMapSpec* spec) {
+  std::string evict;
+  TF_RETURN_IF_ERROR(context->GetAttr("evict", &evict));
+  spec->evict = FindWord("none lru lfu", evict);
+  return absl::OkStatus();
 }
 
 // `stored` is the tensor of the map's variable, which must be locked.
@@ -79,13 +87,13 @@ class Find : public KeyMapKernel {
 class Admit : public KeyMapKernel {
  public:
   explicit Admit(OpKernelConstruction* context) : KeyMapKernel(context) {
-    std::string evict;
-    bool hold;
+    bool hold, mask_zero;
     OP_REQUIRES_OK(context, context->GetAttr("min_count", &spec_.min_count));
-    OP_REQUIRES_OK(context, context->GetAttr("evict", &evict));
+    OP_REQUIRES_OK(context, ReadEvict(context, &spec_));
+    OP_REQUIRES_OK(context, context->GetAttr("mask_zero", &mask_zero));
     OP_REQUIRES_OK(context, context->GetAttr("hold", &hold));
     OP_REQUIRES_OK(context, context->GetAttr("grace", &spec_.grace));
-    spec_.evict = FindWord("none lru lfu", evict);
+    spec_.mask_zero = mask_zero;
     spec_.hold = hold;
   }
 
@@ -130,38 +138,81 @@ class Place : public KeyMapKernel {
   bool in_waiting_list_;
 };
 
+class Remove : public KeyMapKernel {
+ public:
+  explicit Remove(OpKernelConstruction* context) : KeyMapKernel(context) {
+    OP_REQUIRES_OK(context, ReadEvict(context, &spec_));
+    OP_REQUIRES_OK(context, context->GetAttr("unseen_for", &unseen_for_));
+  }
+
+  absl::Status RunOn(KeyMap& map, OpKernelContext* context) override {
+    Words keys, rows;
+    TF_RETURN_IF_ERROR(ToWords("keys", context->input(1), &keys));
+    const std::vector<int64_t> freed = map.Remove(keys, unseen_for_);
+    TF_RETURN_IF_ERROR(Output(context, 0, {static_cast<int64_t>(freed.size())}, &rows));
+    std::copy(freed.begin(), freed.end(), rows.data);
+    return absl::OkStatus();
+  }
+
+ private:
+  int64_t unseen_for_;
+};
+
+// Serves ResourceReplaceRows, and KeyMapReplace, whose first variable is a map.
 class Replace : public DeviceKernel {
  public:
-  explicit Replace(OpKernelConstruction* context) : DeviceKernel(context) {
-    OP_REQUIRES_OK(context, ReadSizes(context, &spec_));
+  explicit Replace(OpKernelConstruction* context)
+      : DeviceKernel(context), has_map_(type_string() == "KeyMapReplace") {
+    OP_REQUIRES_OK(context, context->GetAttr("N", &tables_));
+    if (has_map_) OP_REQUIRES_OK(context, ReadSizes(context, &spec_));
+    OP_REQUIRES(context, num_inputs() == 2 * tables_ + (has_map_ ? 4 : 1),
+                absl::InvalidArgumentError("values must have a tensor for each of tables."));
   }
 
   absl::Status Run(OpKernelContext* context, Device& device) override {
-    LockedVariables variables("key_map table", /*exclusive=*/true);
-    TF_RETURN_IF_ERROR(variables.Lock(context, 2));
-    KeyMap map;
-    TF_RETURN_IF_ERROR(Open(spec_, variables[0], /*writes=*/true, device, &map));
-    Words rows, keys, scores;
-    TF_RETURN_IF_ERROR(ToWords("rows", context->input(2), &rows));
-    TF_RETURN_IF_ERROR(ToWords("keys", context->input(3), &keys));
-    TF_RETURN_IF_ERROR(ToWords("scores", context->input(4), &scores));
-    Tensor& table = variables[1];
-    const Tensor& values = context->input(5);
-    const int64_t width = table.dims() == 2 ? table.dim_size(1) : 1;
-    TF_RETURN_IF_ERROR(CheckDType("table", table.dtype(), values.dtype()));
-    TF_RETURN_IF_ERROR(CheckShape("table", table, {spec_.capacity, width}, "one of that capacity"));
-    TF_RETURN_IF_ERROR(CheckShape("values", values, {rows.count, width}, "those rows"));
-    TF_RETURN_IF_ERROR(device.Unshare(&table));
-    TF_RETURN_IF_ERROR(ToAbsl(map.Place(rows, keys, scores, /*in_waiting_list=*/false)));
-    const int64_t bytes = width * tensorflow::DataTypeSize(table.dtype());
-    for (int64_t i = 0; i < rows.count; ++i) {
-      std::copy_n(static_cast<const char*>(values.data()) + i * bytes, bytes,
-                  static_cast<char*>(table.data()) + rows[i] * bytes);
+    const int count = has_map_ + tables_;
+    LockedVariables variables(/*names=*/"", /*exclusive=*/true);
+    TF_RETURN_IF_ERROR(variables.Lock(context, count));
+    Words rows;
+    TF_RETURN_IF_ERROR(ToWords("rows", context->input(count), &rows));
+    const auto values_for = [&](int i) -> const Tensor& {
+      return context->input(num_inputs() - count + i);
+    };
+    for (int i = has_map_; i < count; ++i) {
+      TF_RETURN_IF_ERROR(CheckFits(variables[i], rows, values_for(i)));
+      TF_RETURN_IF_ERROR(device.Unshare(&variables[i]));
+    }
+    if (has_map_) {
+      KeyMap map;
+      Words keys, scores;
+      TF_RETURN_IF_ERROR(Open(spec_, variables[0], /*writes=*/true, device, &map));
+      TF_RETURN_IF_ERROR(ToWords("keys", context->input(count + 1), &keys));
+      TF_RETURN_IF_ERROR(ToWords("scores", context->input(count + 2), &scores));
+      TF_RETURN_IF_ERROR(ToAbsl(map.Place(rows, keys, scores, /*in_waiting_list=*/false)));
+    }
+    for (int i = has_map_; i < count && rows.count > 0; ++i) {
+      const int64_t bytes = values_for(i).TotalBytes() / rows.count;
+      const char* const from = static_cast<const char*>(values_for(i).data());
+      char* const to = static_cast<char*>(variables[i].data());
+      for (int64_t j = 0; j < rows.count; ++j) {
+        std::copy_n(from + j * bytes, bytes, to + rows[j] * bytes);
+      }
     }
     return absl::OkStatus();
   }
 
  private:
+  static absl::Status CheckFits(const Tensor& table, Words rows, const Tensor& values) {
+    TF_RETURN_IF_ERROR(CheckDType("A table", table.dtype(), values.dtype()));
+    Shape shape = ToShape(table.shape());
+    if (shape.empty()) return absl::InvalidArgumentError("A table is a scalar, and has no rows.");
+    const Region all = ListOfIds(rows.count, std::exchange(shape[0], rows.count));
+    TF_RETURN_IF_ERROR(CheckShape("values", values, shape, "those rows"));
+    return ToAbsl(cpu::CheckIds(all, {rows.data, DType::kInt64}));
+  }
+
+  const bool has_map_;
+  int tables_;
   cpu::KeyMapSpec spec_;
 };
 
@@ -195,6 +246,8 @@ REGISTER_KERNEL_BUILDER(Name("KeyMapAdmit").Device(tensorflow::DEVICE_CPU), Admi
 REGISTER_KERNEL_BUILDER(Name("KeyMapTakeRenewed").Device(tensorflow::DEVICE_CPU), TakeRenewed);
 REGISTER_KERNEL_BUILDER(Name("KeyMapPlace").Device(tensorflow::DEVICE_CPU), Place);
 REGISTER_KERNEL_BUILDER(Name("KeyMapReplace").Device(tensorflow::DEVICE_CPU), Replace);
+REGISTER_KERNEL_BUILDER(Name("KeyMapRemove").Device(tensorflow::DEVICE_CPU), Remove);
+REGISTER_KERNEL_BUILDER(Name("ResourceReplaceRows").Device(tensorflow::DEVICE_CPU), Replace);
 REGISTER_KERNEL_BUILDER(Name("TensorHashRows").Device(tensorflow::DEVICE_CPU), HashRows);
 
 }  // namespace

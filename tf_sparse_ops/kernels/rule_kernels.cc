@@ -160,11 +160,7 @@ class UpdateMany : public DeviceKernel {
 
   // In a graph the text is the same on every step, so the last one is kept.
   absl::Status Parse(const Tensor& updates, std::shared_ptr<const Parsed>* call) {
-    const auto* lines = static_cast<const tensorflow::tstring*>(updates.data());
-    Parsed parsed;
-    for (int64_t i = 0; i < updates.NumElements(); ++i) {
-      parsed.text.append(lines[i].data(), lines[i].size()) += '\n';
-    }
+    Parsed parsed{JoinLines(updates), {}};
     const std::lock_guard<std::mutex> lock(mutex_);
     if (!last_ || last_->text != parsed.text) {
       const int inputs = num_inputs() - 1 - variables_;

@@ -70,13 +70,24 @@ inline absl::Status CheckCompanion(const std::string& name, DataType actual, Dat
                                 ", but var has dtype ", tensorflow::DataTypeString(var), "."));
 }
 
-inline absl::Status AllocateOutput(OpKernelContext* context, const Shape& sizes, Tensor** output) {
+inline absl::Status AllocateOutput(OpKernelContext* context, const Shape& sizes, Tensor** output,
+                                   int index = 0) {
   tensorflow::TensorShape shape;
   TF_RETURN_IF_ERROR(tensorflow::TensorShape::BuildTensorShape(sizes, &shape));
   if (shape.num_elements() > INT64_MAX / 16) {
     return ToAbsl(InvalidArgument("An output of shape ", sizes, " is too large."));
   }
-  return context->allocate_output(0, shape, output);
+  return context->allocate_output(index, shape, output);
+}
+
+// The strings of a tensor, each followed by a newline.
+inline std::string JoinLines(const Tensor& strings) {
+  const auto* lines = static_cast<const tensorflow::tstring*>(strings.data());
+  std::string text;
+  for (int64_t i = 0; i < strings.NumElements(); ++i) {
+    text.append(lines[i].data(), lines[i].size()) += '\n';
+  }
+  return text;
 }
 
 class DeviceKernel : public tensorflow::OpKernel {

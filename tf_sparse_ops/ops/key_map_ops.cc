@@ -1,4 +1,4 @@
-// The ops of a key map, and the one that hashes rows. docs/ops.md describes them.
+// The ops of a key map, and those that hash and replace the rows of a delta. See docs/ops.md.
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
@@ -36,6 +36,7 @@ TSO_REGISTER_KEY_MAP_OP("KeyMapAdmit")
     .Attr("evict: {'none', 'lru', 'lfu'} = 'lru'")
     .Attr("hold: bool = false")
     .Attr("grace: int >= 0 = 0")
+    .Attr("mask_zero: bool = false")
     .SetShapeFn(LikeKeys(2))
     .Doc(R"doc(
 Counts the keys, and gives a row to each that has been seen `min_count` times.
@@ -45,6 +46,7 @@ fresh: The first position of each key that got its row now, and then -1.
 fresh_count: How many did.
 hold: Keeps the keys of this and later calls from eviction, until KeyMapTakeRenewed releases them.
 grace: The keys of so many earlier calls are not evicted either.
+mask_zero: Whether key 0 is padding, which is not counted and has no row.
 )doc");
 
 TSO_REGISTER_KEY_MAP_OP("KeyMapTakeRenewed")
@@ -64,15 +66,42 @@ TSO_REGISTER_KEY_MAP_OP("KeyMapPlace")
     .SetShapeFn(tensorflow::shape_inference::NoOutputs)
     .Doc("Sets the key and the score of some rows, as another map has them.");
 
+TSO_REGISTER_KEY_MAP_OP("KeyMapRemove")
+    .Input("keys: int64")
+    .Output("rows: int64")
+    .Attr("unseen_for: int >= -1 = -1")
+    .Attr("evict: {'none', 'lru', 'lfu'} = 'lru'")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Vector(c->UnknownDim()));
+      return absl::OkStatus();
+    })
+    .Doc(R"doc(
+Forgets the keys, whether they have a row or wait for one.
+
+rows: The rows that this has freed.
+unseen_for: Unless -1, also forgets the keys that so many last calls of KeyMapAdmit have not seen.
+evict: The same as for KeyMapAdmit.
+)doc");
+
 TSO_REGISTER_KEY_MAP_OP("KeyMapReplace")
-    .Input("table: resource")
+    .Input("tables: N * resource")
     .Input("rows: int64")
     .Input("keys: int64")
     .Input("scores: int64")
     .Input("values: T")
-    .Attr("T: {half, bfloat16, float, double}")
+    .Attr("N: int >= 1")
+    .Attr("T: list({half, bfloat16, float, double, int8})")
     .SetShapeFn(tensorflow::shape_inference::NoOutputs)
-    .Doc("Sets the key, the score and the values of some rows. No other op sees a part of that.");
+    .Doc("KeyMapPlace and ResourceReplaceRows in one. No other op sees a part of that.");
+
+REGISTER_OP("ResourceReplaceRows")
+    .Input("tables: N * resource")
+    .Input("rows: int64")
+    .Input("values: T")
+    .Attr("N: int >= 1")
+    .Attr("T: list({half, bfloat16, float, double, int8})")
+    .SetShapeFn(tensorflow::shape_inference::NoOutputs)
+    .Doc("Sets the same rows of some variables. No other op sees a part of that.");
 
 REGISTER_OP("TensorHashRows")
     .Input("input: T")

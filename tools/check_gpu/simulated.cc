@@ -36,6 +36,11 @@ Status Pool(const BagJob& job, Stream& stream) {
   return RunPool(job, grid);
 }
 
+Status LookUp(const std::vector<LookupJob>& jobs, Stream& stream) {
+  Grid grid(stream);
+  return RunLookups(jobs, grid);
+}
+
 Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Grid grid(stream);
   return RunUpdates(jobs, grid);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -43,3 +44,17 @@ class Bags:
         """A row for each bag, from one for each id. The sums of 16-bit rows are float32."""
         terms = widen(rows) if self.weights is None else widen(rows) * self.weights[:, None]
         return tf.math.unsorted_segment_sum(terms, self.bag_of(ids), tf.size(self.splits) - 1)
+
+
+class BagGradient(NamedTuple):
+    """A row for each bag of `ids` into a table of `size` rows. An id out of range is skipped."""
+
+    values: tf.Tensor
+    ids: tf.Tensor
+    bags: Bags
+    size: int
+
+    def inputs(self) -> list[tf.Tensor]:
+        """Its part of the inputs of the op TensorBagNorms."""
+        values = widen(self.values)
+        return [values, self.ids, self.bags.splits, self.bags.weights_or_empty(values.dtype)]

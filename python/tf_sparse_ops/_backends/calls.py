@@ -54,6 +54,7 @@ class Call:
             inputs[kind.gradient] = update.gradient
         if update.bags is not None:
             inputs |= {"splits": update.bags.splits, "weights": update.bags.weights}
+            inputs["clip_value"] = update.clip_value
         if update.rounding is not None:
             inputs["rounding_step"], fields["rounding_seed"] = (
                 update.rounding.step,

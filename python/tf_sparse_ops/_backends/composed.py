@@ -32,6 +32,8 @@ def new_values(update: Update, backend: Backend) -> tuple[list[View], tuple[tf.T
             gradient = update.bags.to_rows(gradient, ids.values)
         if ids is not None and kind.sums_repeats:
             gradient = id_ops.sum_repeats(gradient, ids.values, ids.axis, to_all=True)
+        if update.clip_value is not None:
+            gradient = tf.clip_by_value(gradient, -update.clip_value, update.clip_value)
         others.append(tf.ensure_shape(gradient, views[0].shape))  # It must not be broadcast.
     if decay is not None and kind.rate is not None:
         share = tf.cast(float64(decay) * arguments[kind.rate], weights.dtype)

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 import tensorflow as tf
 
 from tf_sparse_ops._backends import assertions, calls, id_checks, id_padding, stablehlo
-from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.bags import BagGradient, Bags
 from tf_sparse_ops._backends.dtypes import FLOAT_TYPES, arithmetic_type
 from tf_sparse_ops._backends.interface import WriteMode
 from tf_sparse_ops._backends.key_maps import POLICIES, Admission, KeyMap, Policy
+from tf_sparse_ops._backends.lookups import Found, Lookup, LookupCall
 from tf_sparse_ops._backends.portable import ordering
 from tf_sparse_ops._backends.portable.backend import Portable
+from tf_sparse_ops._backends.stablehlo import Like
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._private.aliases import Op, Value
@@ -100,7 +102,7 @@ class CustomCalls(Portable):
             call.inputs,
             platform=self.platform,
             writes=False,
-            outputs=[(rows.dtype, [(ids, 0) if size is None else size for size in rows.shape])],
+            outputs=[(rows.dtype, [Like(ids, 0) if size is None else size for size in rows.shape])],
         )
         ordering.note_read(rows, values)
         return values
@@ -111,6 +113,39 @@ class CustomCalls(Portable):
         return self._read(
             "sum_bags", inputs, arithmetic_type(table.dtype), [(4, 0), (0, 1)], source
         )
+
+    def look_up(self, lookups: Sequence[Lookup]) -> list[Found]:
+        call = LookupCall(lookups)
+        places = {id(x): i for i, x in enumerate(call.inputs, len(call.variables))}
+        shapes = [_result_shapes(one, places) for one in lookups]
+        outputs = [one[kind] for kind in range(4) for one in shapes]
+        results = stablehlo.call(
+            "look_up",
+            "\n".join(call.lines),
+            list(map(_whole, call.variables)),
+            call.inputs,
+            platform=self.platform,
+            writes=False,
+            outputs=outputs + [(tf.int64, [_MESSAGE_WORDS])] * (self.platform == "CPU"),
+        )
+        if self.platform == "CPU":
+            assertions.raise_text(results.pop())
+        found = [one.found(*results[i :: len(lookups)]) for i, one in enumerate(lookups)]
+        for lookup, one in zip(lookups, found, strict=True):
+            ordering.note_read(lookup.table, one.splits)
+        return found
+
+    def bag_norms(self, gradients: Sequence[BagGradient]) -> list[tf.Tensor]:
+        (norms,) = stablehlo.call(
+            "bag_norms",
+            " ".join(str(one.size) for one in gradients),
+            [],
+            [tensor for one in gradients for tensor in one.inputs()],
+            platform=self.platform,
+            writes=False,
+            outputs=[(tf.float64, [len(gradients)])],
+        )
+        return tf.unstack(norms)
 
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
@@ -128,7 +163,7 @@ class CustomCalls(Portable):
     ) -> tf.Tensor:
         """The one result of `action`, whose sizes are those of some axes of `inputs`."""
         sizes = [
-            (i, axis) if inputs[i].shape[axis] is None else inputs[i].shape[axis]
+            Like(i, axis) if inputs[i].shape[axis] is None else inputs[i].shape[axis]
             for i, axis in like
         ]
         (result,) = stablehlo.call(
@@ -138,13 +173,13 @@ class CustomCalls(Portable):
 
     def find_keys(self, key_map: KeyMap, keys: tf.Tensor) -> tf.Tensor:
         padded, count = id_padding.with_count(keys)
-        size = (2, 0) if padded.shape[0] is None else padded.shape[0]
+        size = Like(2, 0) if padded.shape[0] is None else padded.shape[0]
         (rows,) = self._on_keys("find_keys", key_map, Policy(), [count, padded], [size])
         return _like(keys, ordering.note_read(key_map.view, rows))
 
     def admit_keys(self, key_map: KeyMap, keys: tf.Tensor, policy: Policy) -> Admission:
         padded, count = id_padding.with_count(keys)
-        size = (2, 0) if padded.shape[0] is None else padded.shape[0]
+        size = Like(2, 0) if padded.shape[0] is None else padded.shape[0]
         rows, fresh, error, due = self._on_keys(
             "admit_keys", key_map, policy, [count, padded], [size, size, _MESSAGE_WORDS, 1]
         )
@@ -180,7 +215,12 @@ class CustomCalls(Portable):
         """Runs an action of a key map, and returns its vectors."""
         view, writes = key_map.view, action != "find_keys"
         numbers = [*dataclasses.astuple(key_map.layout), policy.min_count]
-        numbers += [POLICIES.index(policy.evict), int(policy.hold), policy.grace]
+        numbers += [
+            POLICIES.index(policy.evict),
+            int(policy.hold),
+            policy.grace,
+            int(policy.mask_zero),
+        ]
         results = stablehlo.call(
             action,
             " ".join(map(str, numbers)),
@@ -193,6 +233,27 @@ class CustomCalls(Portable):
         if writes:
             tf.raw_ops.AssignVariableOp(resource=view.handle, value=results[0])
         return results[writes:]
+
+
+def _result_shapes(
+    lookup: Lookup, places: dict[int, int]
+) -> list[tuple[tf.DType, list[stablehlo.Size]]]:
+    """Those of the sums, factors, rows and splits. `places` numbers the operands by their id."""
+
+    def size(tensor: tf.Tensor, times: int = 1, plus: int = 0) -> stablehlo.Size:
+        known = tensor.shape[0]
+        return Like(places[id(tensor)], 0, times, plus) if known is None else known * times + plus
+
+    ids, splits = lookup.ids, lookup.splits
+    bags, ends = (
+        (size(ids), size(ids, plus=1)) if splits is None else (size(splits, plus=-1), size(splits))
+    )
+    return [
+        (lookup.dtype, [bags, lookup.table.shape[1]]),
+        (lookup.dtype, [0 if lookup.combiner == "sum" else bags, 1]),
+        (tf.int64, [size(ids, times=ids.shape[1:].num_elements())]),
+        (tf.int64, [ends]),
+    ]
 
 
 def _conditions() -> Sequence[tf.Tensor]:

@@ -17,6 +17,7 @@ from tf_sparse_ops._backends import assertions, linear, shape_checks
 from tf_sparse_ops._backends.arrays import gather_along
 from tf_sparse_ops._geometry.region import Padding, Region
 from tf_sparse_ops._geometry.sizes import Shape, along, reshape
+from tf_sparse_ops._private import xla_names
 from tf_sparse_ops._private.aliases import Transform
 from tf_sparse_ops._private.xla_names import gen_xla_ops, in_xla
 
@@ -24,6 +25,21 @@ from tf_sparse_ops._private.xla_names import gen_xla_ops, in_xla
 def is_needed(ids: tf.Tensor) -> bool:
     """Whether the length of a vector of ids may vary in the program that is being traced."""
     return in_xla() and ids.shape[0] is None
+
+
+def may_vary(ids: tf.Tensor) -> bool:
+    """Whether ids of any rank need padding, or must be flattened, before a call of ours under XLA.
+
+    An argument of the compiled function does not, even if its length is None: XLA compiles anew for
+    each shape. Neither does what is made of one element by element.
+    """
+    if not in_xla() or ids.shape.is_fully_defined():
+        return False
+    if not ids.shape[1:].is_fully_defined():
+        return True
+    while tf.is_symbolic_tensor(ids) and ids.op.type in ("Cast", "Identity"):
+        ids = ids.op.inputs[0]
+    return not xla_names.is_argument(ids)
 
 
 def pad_ids(ids: tf.Tensor, shape: Shape = (None,)) -> Padding:

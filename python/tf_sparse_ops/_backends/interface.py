@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.bags import BagGradient, Bags
 from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
+from tf_sparse_ops._backends.lookups import Found, Lookup
 from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
@@ -23,7 +24,13 @@ PartVisitor: TypeAlias = Callable[[tf.Tensor | int, tf.Tensor, tf.Tensor], tf.Te
 
 
 class Backend(abc.ABC):
-    """One way to turn reads, writes and updates into ops."""
+    """One way to turn reads, writes and updates into ops.
+
+    Attributes:
+        has_gradients: Whether its ops have registered gradients. Others need `tf.custom_gradient`.
+    """
+
+    has_gradients: ClassVar[bool]
 
     @abc.abstractmethod
     def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
@@ -76,11 +83,12 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def read_bags(self, view: View, ids: Ids, bags: Bags) -> tf.Tensor | None:
-        """`sum_bags` on the variable itself, by an op with a gradient.
+    def look_up(self, lookups: Sequence[Lookup]) -> list[Found]:
+        """Makes the lookups, in as few calls as their devices allow."""
 
-        None if there is no need for that, since a tensor of the variable never costs a copy.
-        """
+    @abc.abstractmethod
+    def bag_norms(self, gradients: Sequence[BagGradient]) -> list[tf.Tensor]:
+        """The squared norm of each, as float64. The terms of a repeated id are summed first."""
 
     @abc.abstractmethod
     def dot_bags(
@@ -105,11 +113,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def read_between_writes(
-        self, count: View, read: Callable[[], list[tf.Tensor]]
+        self, counts: Sequence[View], read: Callable[[], list[tf.Tensor]]
     ) -> list[tf.Tensor]:
         """What `read` gives while no other thread writes.
 
-        Such a writer adds one to the scalar `count` before it starts, and again when it has ended.
+        Such a writer adds one to a scalar of `counts` before it starts, and again at its end.
         """
 
     @abc.abstractmethod

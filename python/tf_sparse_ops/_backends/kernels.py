@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_sparse_ops._backends import assertions, calls, linear
-from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends.bags import BagGradient, Bags
 from tf_sparse_ops._backends.dtypes import from_reals, to_reals
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
 from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
+from tf_sparse_ops._backends.lookups import Found, Lookup, LookupCall
 from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
@@ -31,6 +32,8 @@ def _policy(ids: Ids) -> str:
 
 class Kernels(Backend):
     """Each method is one of the ops of docs/ops.md."""
+
+    has_gradients = True
 
     def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
         return library.load().tensor_slice_read(tensor, *region.inputs(), **region.attrs)
@@ -86,11 +89,29 @@ class Kernels(Backend):
                 table, ids.values, bags.splits, weights, _policy(ids)
             )
 
-    def read_bags(self, view: View, ids: Ids, bags: Bags) -> tf.Tensor:
-        weights = bags.weights_or_empty(view.dtype)
-        return library.load().resource_sum_bags_v2(
-            view.handle, ids.values, bags.splits, weights, view.dtype, _policy(ids)
-        )
+    def look_up(self, lookups: Sequence[Lookup]) -> list[Found]:
+        by_device: dict[str, list[Lookup]] = {}
+        for lookup in lookups:
+            by_device.setdefault(lookup.table.handle.device, []).append(lookup)
+        found: dict[Lookup, Found] = {}
+        for device, group in by_device.items():
+            call = LookupCall(group)
+            with tf.device("/CPU:0"):
+                lines = tf.constant(call.lines)
+            with tf.device(device):  # A parameter server must not send its table.
+                results = library.load().resource_look_up_many(
+                    [view.handle for view in call.variables],
+                    call.inputs,
+                    lines,
+                    M=len(group),
+                    Tsums=[lookup.dtype for lookup in group],
+                )
+            found |= {one: one.found(*own) for one, *own in zip(group, *results, strict=True)}
+        return [found[lookup] for lookup in lookups]
+
+    def bag_norms(self, gradients: Sequence[BagGradient]) -> list[tf.Tensor]:
+        inputs = [tensor for one in gradients for tensor in one.inputs()]
+        return tf.unstack(library.load().tensor_bag_norms(inputs, [one.size for one in gradients]))
 
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
@@ -121,22 +142,22 @@ class Kernels(Backend):
         self.run_if(is_due, lambda: visit(Ids(rows, skips_bad_ids=True)))
 
     def read_between_writes(
-        self, count: View, read: Callable[[], list[tf.Tensor]]
+        self, counts: Sequence[View], read: Callable[[], list[tf.Tensor]]
     ) -> list[tf.Tensor]:
         def attempt(*_: object) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            before = count.read_parent()
+            before = tf.stack([count.read_parent() for count in counts])
             with tf.control_dependencies([before]):
                 results = read()
             with tf.control_dependencies(results):
-                after = count.read_parent()
-            return tf.not_equal(after, before - before % 2), results
+                after = tf.stack([count.read_parent() for count in counts])
+            return tf.reduce_any(tf.not_equal(after, before - before % 2)), results
 
         def again() -> list[tf.Tensor]:
             _, results = tf.while_loop(lambda failed, _: failed, attempt, (failed, first))
             return list(map(tf.stop_gradient, results))
 
         failed, first = attempt()  # Inside the loop, its gradient would be dense.
-        return tf.cond(failed, again, lambda: first)
+        return tf.nest.flatten(tf.cond(failed, again, lambda: first))
 
     def differentiable(
         self, compute: Transform, source: tf.Tensor, derivatives: Derivatives

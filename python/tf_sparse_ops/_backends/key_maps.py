@@ -1,6 +1,6 @@
 """A map from keys to the rows of a table: its layout, and its lookup in stock ops.
 
-The map is one int64 vector, which `cpu/key_map.cc` keeps. docs/saving.md describes the layout.
+The map is one int64 vector, which `cpu/key_map.cc` keeps. docs/formats.md describes the layout.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ from tf_sparse_ops._backends.views import View
 
 POLICIES = ("none", "lru", "lfu")
 # The places of the header's words.
-TIME, HELD_SINCE, RENEWED, USED, EVICTIONS, WAITING_USED = range(6)
+TIME, HELD_SINCE, RENEWED, USED, EVICTIONS, WAITING_USED, ORDER, FREED_WHILE_HELD = range(8)
+KEPT_BY_RESIZING = [TIME, HELD_SINCE, EVICTIONS, ORDER, FREED_WHILE_HELD]
 _HEADER = 8
+_FEWEST_WAITING = 1024
 Words = TypeVar("Words", tf.Tensor, np.ndarray)
 
 
@@ -61,6 +63,19 @@ class Layout:
     capacity: int
     waiting: int
 
+    @staticmethod
+    def of(capacity: int, *, has_waiting_list: bool) -> Layout:
+        """That of a `DynamicEmbedding`."""
+        return Layout(capacity, max(capacity, _FEWEST_WAITING) * has_waiting_list)
+
+    @staticmethod
+    def fitting(capacity: int, words: int) -> Layout:
+        """The same, for a saved map that has this many words."""
+        for has_waiting_list in (False, True):
+            if (layout := Layout.of(capacity, has_waiting_list=has_waiting_list)).words == words:
+                return layout
+        raise ValueError(f"A key map of {words:,} words does not fit a table of {capacity:,} rows.")
+
     @property
     def table(self) -> Roster:
         return Roster(_HEADER, self.capacity)
@@ -74,6 +89,12 @@ class Layout:
     def words(self) -> int:
         return self.waiting_list.end
 
+    def list_as_renewed(self, words: np.ndarray, rows: np.ndarray) -> None:
+        """Makes some distinct `rows` the renewed ones of a map that has none."""
+        start, words[RENEWED] = self.table.end, len(rows)
+        words[start : start + len(rows)] = rows
+        np.bitwise_or.at(words, start + self.capacity + rows // 64, 1 << rows % 64)
+
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
@@ -83,6 +104,7 @@ class Policy:
     evict: str = "lru"
     hold: bool = False
     grace: int = 0
+    mask_zero: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ program in StableHLO, XLA's input language, which here is a single custom call.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -17,13 +18,23 @@ _ELEMENT_TYPES = {
     tf.bfloat16: "bf16",
     tf.float32: "f32",
     tf.float64: "f64",
+    tf.int8: "i8",
     tf.int32: "i32",
     tf.int64: "i64",
 }
 _MODULE_VERSION = 9
 
-# A size of a result: a number, or the position of an operand and one of its axes.
-Size = int | tuple[int, int]
+
+class Like(NamedTuple):
+    """A size that follows from that of an axis of an operand."""
+
+    operand: int
+    axis: int
+    times: int = 1
+    plus: int = 0
+
+
+Size = int | Like  # That of a result.
 
 
 def _type(dtype: tf.DType, sizes: Sequence[Size | None]) -> str:
@@ -40,11 +51,21 @@ def _shape_ops(name: str, sizes: Sequence[Size], types: Sequence[str]) -> list[s
         if isinstance(size, int):
             lines.append(f"{part} = stablehlo.constant dense<{size}> : tensor<1xi32>")
             continue
-        lines += [
-            f"{part}_ = stablehlo.get_dimension_size %x{size[0]}, dim = {size[1]}"
-            f" : ({types[size[0]]}) -> tensor<i32>",
-            f"{part} = stablehlo.reshape {part}_ : (tensor<i32>) -> tensor<1xi32>",
-        ]
+        lines.append(
+            f"{part}_0 = stablehlo.get_dimension_size %x{size.operand}, dim = {size.axis}"
+            f" : ({types[size.operand]}) -> tensor<i32>"
+        )
+        steps = [("multiply", size.times)] * (size.times != 1) + [("add", size.plus)] * bool(
+            size.plus
+        )
+        for i, (op, number) in enumerate(steps):
+            lines += [
+                f"{part}_by{i} = stablehlo.constant dense<{number}> : tensor<i32>",
+                f"{part}_{i + 1} = stablehlo.{op} {part}_{i}, {part}_by{i} : tensor<i32>",
+            ]
+        lines.append(
+            f"{part} = stablehlo.reshape {part}_{len(steps)} : (tensor<i32>) -> tensor<1xi32>"
+        )
     signature = f"({', '.join(['tensor<1xi32>'] * len(parts))}) -> tensor<{len(parts)}xi32>"
     return [*lines, f"{name} = stablehlo.concatenate {', '.join(parts)}, dim = 0 : {signature}"]
 
@@ -86,7 +107,7 @@ def call(
     types = [_type(operand.dtype, operand.shape) for operand in operands]
     arguments = ", ".join(f"{name}: {kind}" for name, kind in zip(names, types, strict=True))
     results = [
-        (x.dtype, [(i, axis) if size is None else size for axis, size in enumerate(x.shape)])
+        (x.dtype, [Like(i, axis) if size is None else size for axis, size in enumerate(x.shape)])
         for i, x in enumerate(variables if writes else [])
     ]
     aliases = [_alias(i, len(results) + len(outputs)) for i in range(len(results))]

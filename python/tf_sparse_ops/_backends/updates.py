@@ -68,6 +68,7 @@ class Update:
         ids: Which part of `variable` and of the slots changes. None means all of it.
         weight_decay: A scalar, or None for no decay.
         bags: If the ids are in bags, `gradient` has one row for each bag.
+        clip_value: With `bags`, a scalar to which an id's summed gradient is clipped.
         rounding: How a 16-bit variable is rounded. None means to nearest.
         clock: The arguments of a catch-up as one array, which a kernel can take in their place.
     """
@@ -79,5 +80,6 @@ class Update:
     ids: Ids | None = None
     weight_decay: tf.Tensor | None = None
     bags: Bags | None = None
+    clip_value: tf.Tensor | None = None
     rounding: Rounding | None = None
     clock: tf.Tensor | None = None

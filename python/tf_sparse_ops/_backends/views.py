@@ -20,11 +20,13 @@ class Ids:
         values: A vector of int32 or int64.
         axis: The axis.
         skips_bad_ids: Whether an id out of range stands for nothing, and is not an error.
+        are_checked: Whether they come out of an op that has raised for any such error.
     """
 
     values: tf.Tensor
     axis: int = 0
     skips_bad_ids: bool = False
+    are_checked: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +61,7 @@ class View:
             self.region,
             ids.values,
             ids.axis,
-            skips_bad_ids=ids.skips_bad_ids,
+            skips_bad_ids=ids.skips_bad_ids or ids.are_checked,
             device=self.handle.device,
         )
         return dataclasses.replace(self, region=region)

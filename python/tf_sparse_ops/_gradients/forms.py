@@ -51,9 +51,13 @@ class Gradient(abc.ABC):
         ids = self.ids
         if ids is None:
             return [self.values]
-        if ids.skips_bad_ids:
+        if ids.skips_bad_ids or ids.are_checked:
             return [self.values, ids.values]
         return [self.values, id_ops.checked(ids.values, shape[ids.axis], device)]
+
+    def clipped(self, limit: float) -> Gradient:
+        """The gradient with each element's sum clipped to `limit`, and to its negative."""
+        return self.summed().map(lambda x: tf.clip_by_value(widen(x), -limit, limit))
 
     def squared_norm(self) -> tf.Tensor:
         """As float64. The gradient must be `summed`."""
@@ -167,12 +171,14 @@ class Bagged(Gradient):
 
     Attributes:
         size: How many rows the table has.
+        clip_value: What the update clips each id's sum to. Only `to_update` may follow that.
     """
 
     values: tf.Tensor
     ids: Ids
     bags: Bags
     size: int
+    clip_value: tf.Tensor | None = None
 
     @staticmethod
     def joined(parts: Sequence[Bagged]) -> Bagged:
@@ -185,7 +191,7 @@ class Bagged(Gradient):
         skips = any(part.ids.skips_bad_ids for part in parts)
         return Bagged(
             values,
-            Ids(tf.concat(ids, 0), skips_bad_ids=skips),
+            Ids(tf.concat(ids, 0), 0, skips, all(part.ids.are_checked for part in parts)),
             _bags(lengths, weights),
             parts[0].size,
         )
@@ -214,6 +220,24 @@ class Bagged(Gradient):
     def summed(self) -> Rows:
         return self.to_rows().summed()
 
+    def clipped(self, limit: float) -> Gradient:
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:  # Each clips before they add up.
+            return super().clipped(limit)
+        return dataclasses.replace(
+            self, clip_value=tf.constant(limit, arithmetic_type(self.values.dtype))
+        )
+
+    def probes(self) -> tf.Tensor:
+        """A few numbers, which are all finite if and only if what counts of the gradient is."""
+        ends, weights, ids = self.bags.splits, self.bags.weights, self.ids.values
+        if self.ids.skips_bad_ids:
+            inside = (ids >= 0) & (ids < self.size)
+            ends = tf.gather(tf.pad(tf.cumsum(tf.cast(inside, tf.int32)), [[1, 0]]), ends)
+            weights = None if weights is None else tf.where(inside, weights, tf.zeros_like(weights))
+        sums = tf.reduce_sum(widen(self.values), 1)
+        sums = tf.where(ends[1:] > ends[:-1], sums, tf.zeros((), sums.dtype))
+        return sums if weights is None else tf.concat([sums, weights], 0)
+
     def to_message(self, shape: Sequence[int]) -> Message:
         # Replicas sum `tf.IndexedSlices` by joining them, and never look at the indices.
         def receive(totals: list[tf.IndexedSlices]) -> Bagged:
@@ -232,7 +256,9 @@ class Bagged(Gradient):
     def to_update(
         self, rule: Rule, variable: View, slots: Sequence[View], decay: tf.Tensor | None = None
     ) -> Update:
-        return Update(rule, variable, slots, self.values, self.ids, decay, self.bags)
+        return Update(
+            rule, variable, slots, self.values, self.ids, decay, self.bags, self.clip_value
+        )
 
 
 def _bags(lengths: tf.Tensor, weights: tf.Tensor | None) -> Bags:

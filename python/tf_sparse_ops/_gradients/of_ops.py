@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends.dtypes import widen
 from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import GATHERED, Region, ranges_from_bounds, region_attrs
-from tf_sparse_ops._gradients import recording
+from tf_sparse_ops._gradients import looking_up, recording
 from tf_sparse_ops._gradients.cutting import cut
 from tf_sparse_ops._gradients.pooling import Pooling
 from tf_sparse_ops._gradients.terms import Piece
@@ -116,13 +116,23 @@ def _register() -> None:
         tf.RegisterGradient("TensorSumBags" + version)(_sum_bags_gradient)
         tf.RegisterGradient("ResourceSumBags" + version)(_sum_bags_gradient)
         tf.RegisterGradient("TensorDotBags" + version)(_dot_bags_gradient)
+    tf.RegisterGradient("ResourceLookUpMany")(looking_up.op_gradient)
     for name in dir(library.load()):
         if (
-            name.startswith(("ResourceSlice", "CheckSlice", "KeyMap", "TensorHash"))
+            name.startswith(
+                (
+                    "ResourceSlice",
+                    "CheckSlice",
+                    "KeyMap",
+                    "TensorHash",
+                    "TensorBagNorms",
+                    "ResourceReplace",
+                )
+            )
             and name not in reads
         ):
             tf.no_gradient(name)
-    for name in ("KeyMapFind", "ResourceSumBags", "ResourceSumBagsV2"):
+    for name in ("KeyMapFind", "ResourceLookUpMany", "ResourceSumBags", "ResourceSumBagsV2"):
         tf_names.register_read_only_resource_op(name)
 
 

@@ -32,38 +32,8 @@ class Pooling:
     ids: Ids
     splits: tf.Tensor
 
-    def read(self, weights: tf.Tensor | None = None) -> tf.Tensor:
-        """`sum` on the variable, as it is now.
-
-        A tensor of the table shares the variable's memory. A write that finds it alive must copy
-        the table, and after a stock scatter so must the read. So the op takes the variable itself,
-        unless the weights may get a gradient, which needs the table as it was.
-        """
-        is_watched = weights is not None and tf_names.should_record_backprop([weights])
-        sums, bags = None, Bags(self.splits, weights)
-        # A tape may be put around a function after that has been traced.
-        if weights is None or (tf.executing_eagerly() and not is_watched):
-            with tf_names.stop_recording():
-                sums = backend_for(self.source).read_bags(self.source, self.ids, bags)
-        if sums is None:
-            return self.sum(self.source.read_parent(), weights, is_watched=is_watched)
-        handle = self.source.handle
-        if tf.is_symbolic_tensor(sums) and sums.graph.building_function:
-            handle = sums.graph.capture(handle)  # Forward mode looks for the captured tensor.
-
-        def again(table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
-            return self.read(weights) if table is handle else self.sum(table, weights)
-
-        def backward(grad: tf.Tensor) -> list[TapeGradient | None]:
-            return [self.table_gradient(grad, weights), *[None] * (weights is not None)]
-
-        _record(sums, again, backward, _factors(handle, weights))
-        return sums
-
-    def sum(
-        self, table: tf.Tensor, weights: tf.Tensor | None = None, *, is_watched: bool = False
-    ) -> tf.Tensor:
-        """A row for each bag. `is_watched` tells that a tape is watching the weights."""
+    def sum(self, table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
+        """A row for each bag."""
         backend = backend_for(self.source)
 
         def compute(table: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
@@ -71,13 +41,10 @@ class Pooling:
 
         def backward(grad: tf.Tensor) -> list[TapeGradient | None]:
             for_weights = [] if weights is None else [self.dot(table, grad)]
-            # The update then comes after the last use of `table`, and need not copy it.
-            with tf.control_dependencies([sums, *for_weights * is_watched]):
-                grad = tf.identity(grad)
             return [self.table_gradient(grad, weights), *for_weights]
 
-        sums = _multilinear(compute, self.sum, backward, _factors(table, weights))
-        return sums
+        factors = [table] if weights is None else [table, weights]
+        return _multilinear(compute, self.sum, backward, factors)
 
     def dot(self, table: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         """A number for each id."""
@@ -98,10 +65,6 @@ class Pooling:
         return stand_ins.standing_for(form, shape, self.source.dtype)
 
 
-def _factors(table: tf.Tensor, weights: tf.Tensor | None) -> list[tf.Tensor]:
-    return [table] if weights is None else [table, weights]
-
-
 def _multilinear(
     compute: Callable[..., tf.Tensor],
     again: Callable[..., tf.Tensor],
@@ -118,11 +81,11 @@ def _multilinear(
             result = compute(*factors)
         else:
             result = tf_names.with_gradient(for_graphs, *factors)
-    _record(result, again, backward, factors)
+    record(result, again, backward, factors)
     return result
 
 
-def _record(
+def record(
     result: tf.Tensor,
     again: Callable[..., tf.Tensor],
     backward: Gradients,

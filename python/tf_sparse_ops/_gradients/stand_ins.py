@@ -18,6 +18,7 @@ from tf_sparse_ops._geometry.sizes import as_shape
 from tf_sparse_ops._gradients import terms
 from tf_sparse_ops._gradients.forms import Bagged, Rows
 from tf_sparse_ops._private import tf_names
+from tf_sparse_ops._private.aliases import TapeGradient, Transform
 
 
 def _listing(form: Rows | Bagged, size: int, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
@@ -32,12 +33,17 @@ def _listing(form: Rows | Bagged, size: int, dtype: tf.DType) -> tuple[tf.Tensor
 
 def standing_for(form: Rows | Bagged, shape: Sequence[int], dtype: tf.DType) -> tf.IndexedSlices:
     """The gradient that equals `form`, for a variable of `shape` and `dtype`."""
-    if tf.executing_eagerly() and not tf_names.could_possibly_record():
-        return terms.Unevaluated(form, shape, dtype, lambda: _listing(form, shape[0], dtype))
-    values, ids = _listing(form, shape[0], dtype)
-    ids = tf.identity(ids)  # The note is attached to this tensor, so it must not be shared.
-    ids._tso_form = (values, form, tuple(shape))
-    return tf.IndexedSlices(values, ids, as_shape(shape))
+
+    def listing() -> tuple[tf.Tensor, tf.Tensor]:
+        values, ids = _listing(form, shape[0], dtype)
+        ids = tf.identity(ids)  # The note is attached to this tensor, so it must not be shared.
+        ids._tso_form = (values, form, tuple(shape))
+        return values, ids
+
+    is_v1_graph = not tf.executing_eagerly() and not tf.inside_function()
+    if is_v1_graph or tf_names.could_possibly_record():
+        return tf.IndexedSlices(*listing(), as_shape(shape))
+    return terms.Unevaluated(form, shape, dtype, listing)
 
 
 def form_behind(
@@ -58,3 +64,14 @@ def form_behind(
 def sparse_form(gradient: tf.IndexedSlices, shape: Sequence[int]) -> Rows | Bagged:
     """The cheapest form of the checked gradient for a variable of `shape`."""
     return form_behind(gradient, shape) or Rows.of(gradient, shape)
+
+
+def scaled(gradient: TapeGradient, scale: Transform) -> TapeGradient:
+    """`gradient` in the same form and dtype. `scale` multiplies a tensor by some number."""
+    if terms.is_dense(gradient):
+        dense = tf.convert_to_tensor(gradient)
+        return tf.cast(scale(dense), dense.dtype)
+    if isinstance(form := form_behind(gradient), Bagged):
+        return standing_for(form.map(scale), (form.size, form.values.shape[1]), gradient.dtype)
+    rows = tf_names.flatten_rows(gradient)
+    return tf.IndexedSlices(tf.cast(scale(rows.values), rows.dtype), rows.indices, rows.dense_shape)

@@ -77,9 +77,9 @@ def _noted(tensor: tf.Tensor, values: tf.Tensor | None = None) -> Terms | None:
 
 
 class Unevaluated(tf.IndexedSlices):
-    """An eager gradient whose values and indices are computed only if someone looks at them.
+    """A gradient whose values and indices are computed only if someone looks at them.
 
-    A graph needs no such thing, since it drops what is not used.
+    A graph would drop the ops that are not used, but to make them takes time too.
     """
 
     def __init__(
@@ -91,6 +91,7 @@ class Unevaluated(tf.IndexedSlices):
     ) -> None:
         self.sizes, self._dense_shape = tuple(shape), as_shape(shape)
         self._meaning, self._dtype, self._compute = meaning, dtype, functools.cache(compute)
+        self._scope = tf_names.present_scope()
 
     @property
     def dtype(self) -> tf.DType:
@@ -99,12 +100,12 @@ class Unevaluated(tf.IndexedSlices):
 
     @functools.cached_property
     def _values(self) -> tf.Tensor:
-        with tf.init_scope():
+        with self._scope():
             return self._compute()[0]
 
     @functools.cached_property
     def _indices(self) -> tf.Tensor:
-        with tf.init_scope():
+        with self._scope():
             return self._compute()[1]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import inspect
 import operator
 import re
 import sys
@@ -24,7 +25,7 @@ from keras.src.saving import saving_lib
 from keras.src.utils import tracking
 
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
-from tf_sparse_ops._private.tf_names import calls_of, unique_id
+from tf_sparse_ops._private.tf_names import calls_of, named_under, unique_id
 
 __all__ = ["KerasVariable", "in_stateless_scope", "in_symbolic_scope"]
 
@@ -51,6 +52,45 @@ def check_backend() -> None:
         )
 
 
+def is_called_by_tf_keras(arguments: object) -> bool:
+    """Whether a layer or model of tf_keras is running, or `arguments` hold a symbol of its own."""
+    utils = sys.modules.get("tf_keras.src.engine.base_layer_utils")
+    if utils is None:
+        return False
+    symbol = sys.modules["tf_keras.src.engine.keras_tensor"].KerasTensor
+    is_symbolic = any(isinstance(one, symbol) for one in tf.nest.flatten(arguments))
+    return is_symbolic or utils.call_context().layer is not None
+
+
+def is_model_quantizing() -> bool:
+    """Whether `Model.quantize` is under way, which visits each layer and then those inside it."""
+    return next(calls_of(inspect.unwrap(keras.Model.quantize)), None) is not None
+
+
+def under_own_path(layer: keras.Layer) -> contextlib.AbstractContextManager[object]:
+    """A scope in which a built layer's new weights are named by their whole path in an export."""
+    return named_under(layer._parent_path or "")
+
+
+@contextlib.contextmanager
+def quantizing(layer: keras.Layer, mode: str) -> Iterator[None]:
+    """A scope in which a built layer replaces its weights. Keras then knows it as quantized."""
+    layer._tracker.unlock()
+    try:
+        with under_own_path(layer):
+            yield
+    finally:
+        layer._tracker.lock()
+    mark_quantized(layer)
+    if layer.quantization_mode is None:
+        layer.dtype_policy = f"{mode}_from_{layer.dtype_policy.name}"
+
+
+def mark_quantized(layer: keras.Layer) -> None:
+    """Tells Keras that `layer` has made quantized weights."""
+    layer._is_quantized = True
+
+
 def table_weight(layer: keras.layers.Embedding) -> keras.Variable:
     """The weight that holds the table. With LoRA, `layer.embeddings` is a sum and not a weight."""
     return layer._embeddings
@@ -64,8 +104,10 @@ def is_stock_table(weight: AnyVariable) -> bool:
     if not isinstance(weight, keras.Variable) or weight.name != "embeddings":
         return False
     if "_tso_is_table" not in vars(weight):
-        layers = (one for one in gc.get_objects() if issubclass(type(one), keras.layers.Embedding))
-        weight._tso_is_table = any(vars(layer).get("_embeddings") is weight for layer in layers)
+        weight._tso_is_table = False
+        for one in gc.get_objects():
+            if issubclass(type(one), keras.layers.Embedding) and "_embeddings" in vars(one):
+                one._embeddings._tso_is_table = True
     return bool(weight._tso_is_table)
 
 
@@ -152,6 +194,11 @@ def weights_to_build_for(given: Sequence[AnyVariable]) -> list[AnyVariable]:
     if caller.f_code is legacy_h5_format.load_model_from_hdf5.__code__:
         return list(caller.f_locals["model"].trainable_weights)
     return list(given)
+
+
+def choices_of(multi_optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers of a `MultiOptimizer`. Our `SplitOptimizer` uses the same names."""
+    return list(multi_optimizer._inner_optimizers)
 
 
 def choice_of(multi_optimizer: Optimizer, variable: AnyVariable) -> Optimizer:

@@ -9,7 +9,8 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from types import CodeType
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
@@ -60,6 +61,7 @@ __all__ = [
     "variable_pb2",
 ]
 
+Computed = TypeVar("Computed", tf.Tensor, list[tf.Tensor])
 Vectorized: TypeAlias = pfor.WrappedTensor
 VectorizedCall: TypeAlias = pfor._PforInput
 CompositeTensor = tf.__internal__.CompositeTensor
@@ -78,6 +80,12 @@ def handle_shape(handle: tf.Tensor) -> tf.TensorShape:
     data = resource_variable_ops.get_eager_safe_handle_data(handle)
     known = data is not None and data.is_set and data.shape_and_type
     return tf.TensorShape(data.shape_and_type[0].shape if known else None)
+
+
+def handle_dtype(handle: tf.Tensor) -> tf.DType:
+    """Its dtype, which is known where its shape is."""
+    data = resource_variable_ops.get_eager_safe_handle_data(handle)
+    return tf.as_dtype(data.shape_and_type[0].dtype)
 
 
 def stored(variable: AnyVariable) -> tf.Variable:
@@ -168,6 +176,21 @@ def creation_scope() -> Iterator[None]:
         yield
 
 
+def present_scope() -> Callable[[], contextlib.AbstractContextManager[object]]:
+    """Makes scopes whose ops go where they would go now: to eager mode, or to this function."""
+    if tf.executing_eagerly():
+        return tf.init_scope
+    graph = tf.compat.v1.get_default_graph()
+    return lambda: (
+        contextlib.nullcontext() if next(enclosing_graphs(), None) is graph else graph.as_default()
+    )
+
+
+def named_under(path: str) -> contextlib.AbstractContextManager[object]:
+    """A scope in which the names of new variables start with `path`, whatever is around it."""
+    return tf.compat.v1.name_scope(path and f"{path}/")
+
+
 def recording(tape: tf.GradientTape) -> contextlib.AbstractContextManager[None]:
     """A scope in which `tape` records, whether or not it did before."""
     return tape._ensure_recording()
@@ -186,10 +209,11 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
         graph = getattr(graph, "outer_graph", None)
 
 
-def calls_of(function: Callable[..., object]) -> Iterator[dict[str, Any]]:
+def calls_of(function: Callable[..., object] | CodeType) -> Iterator[dict[str, Any]]:
     """The local variables of each call of `function` that is under way, innermost first."""
+    code = getattr(function, "__code__", function)
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame.f_locals for frame in frames if frame.f_code is function.__code__)
+    return (frame.f_locals for frame in frames if frame.f_code is code)
 
 
 def in_vectorized_map() -> bool:
@@ -227,10 +251,8 @@ def keep_with_graph(value: object) -> None:
         kept_by_graph("alive", graph)[id(value)] = value
 
 
-def with_gradient(
-    function: Callable[..., tuple[tf.Tensor, object]], *inputs: tf.Tensor
-) -> tf.Tensor:
-    """`tf.custom_gradient(function)(*inputs)`, for a `function` that computes one tensor.
+def with_gradient(function: Callable[..., tuple[Computed, object]], *inputs: tf.Tensor) -> Computed:
+    """`tf.custom_gradient(function)(*inputs)`.
 
     In a graph TensorFlow would register the gradient for good, and with it keep the graph and all
     its variables. Here that entry goes when the graph does.
@@ -238,7 +260,8 @@ def with_gradient(
     result = tf.custom_gradient(function)(*inputs)
     if tf.executing_eagerly():
         return result
-    name, registry = result.op.get_attr("_gradient_op_type").decode(), _gradient_registry._registry
+    op = tf.nest.flatten(result)[0].op
+    name, registry = op.get_attr("_gradient_op_type").decode(), _gradient_registry._registry
     gradient = registry[name]["type"]
     keep_with_graph(gradient)
     reference = weakref.ref(gradient, lambda _: registry.pop(name))
@@ -266,6 +289,12 @@ def is_captured_from_a_graph(placeholder: tf.Tensor) -> bool:
     """Whether `placeholder` stands for a tensor that the graph around its own computes."""
     captures = getattr(placeholder.graph, "captures", ())
     return any(inner is placeholder and tf.is_symbolic_tensor(outer) for outer, inner in captures)
+
+
+def before_capture(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor of an outer graph that `tensor` stands for, or else itself."""
+    captures = getattr(tensor.graph, "captures", ()) if tf.is_symbolic_tensor(tensor) else ()
+    return next((before_capture(outer) for outer, inner in captures if inner is tensor), tensor)
 
 
 def placeholders_for(handle: tf.Tensor) -> Iterator[tf.Tensor]:

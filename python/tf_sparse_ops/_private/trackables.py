@@ -135,11 +135,15 @@ class Unsavable(Trackable):
         raise self._error
 
 
+def last_restore_of(variable: Trackable) -> int:
+    """The number of the last restore that has had a value for `variable`. Later ones are higher."""
+    variable._maybe_initialize_trackable()
+    return int(variable._update_uid)
+
+
 def restored_without(restored: Trackable, other: Trackable) -> bool:
     """Whether the last checkpoint that gave `restored` a value had none for `other`."""
-    for variable in (restored, other):
-        variable._maybe_initialize_trackable()
-    return bool(restored._update_uid > other._update_uid)
+    return last_restore_of(restored) > last_restore_of(other)
 
 
 def write_plain_object(proto: Any) -> None:

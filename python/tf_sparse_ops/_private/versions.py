@@ -16,5 +16,6 @@ XLA_DROPS_BARRIERS_EARLY = _TENSORFLOW < (2, 22)
 
 
 def is_multi_optimizer(optimizer: keras.optimizers.Optimizer) -> bool:
-    """Whether `optimizer` is a `MultiOptimizer`, which Keras 3.12 lacks."""
-    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+    """Whether `optimizer` is a `MultiOptimizer`, which Keras 3.12 lacks, or acts as one."""
+    stock = getattr(keras.optimizers, "MultiOptimizer", ())
+    return isinstance(optimizer, stock) or hasattr(type(optimizer), "_optimizer_map")

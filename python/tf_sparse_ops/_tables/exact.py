@@ -66,7 +66,7 @@ class ExactRows:
         # The functions that read the table and have no ops to catch rows up, and their models.
         self._plain_readers: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self._models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-        self._work = Work(self.catch_up, owner=self)
+        self._work = Work(self.catch_up, is_due=self.is_needed, owner=self)
         self._work.attach(weight)
 
     def _make_stubs(self) -> None:

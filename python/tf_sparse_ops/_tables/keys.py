@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,10 +14,12 @@ from tf_sparse_ops._backends import backend_for, key_maps
 from tf_sparse_ops._backends.key_maps import KeyMap, Layout, Policy, Roster
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import count_up
-from tf_sparse_ops._private import library, tf_names
-from tf_sparse_ops._private.aliases import Optimizer, Value
+from tf_sparse_ops._private import library, tf_names, trackables
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.ownership import Ownership
+from tf_sparse_ops._tables.resizing import Resizing
+from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._variables import access, pending, replicas
 
 SAMPLE_BITS = 10  # The initializer's sample has 2^10 rows.
@@ -33,41 +35,86 @@ class Keys:
     evicted, so no gradient reaches a row's next owner.
 
     Attributes:
-        table: The weight that holds the rows.
+        storage: The weights that hold the rows.
+        table: The first of them.
         words: The weight that is the map. Each process has one copy, in main memory.
         sample: Rows that the initializer made, from which a key's first values are put together.
         layout: That of the map.
         policy: How keys are admitted.
         ownership: Which optimizer resets the rows.
-        replacements: Counts the starts and ends of `replace`, so it is odd while that is at work.
+        resizing: Where the rows went, if the last load was from another capacity.
         was_not_told_of_training: Whether the last gradient came through a lookup that got no
             `training` argument.
     """
 
     def __init__(
         self,
-        table: keras.Variable,
-        words: keras.Variable,
-        sample: keras.Variable,
+        storage: Storage,
+        words: AnyVariable,
+        sample: AnyVariable,
         layout: Layout,
         policy: Policy,
     ) -> None:
-        self.table, self.words, self.sample = table, words, sample
+        self.storage, self.words, self.sample = storage, words, sample
+        self.table = table = storage.weight
         self.layout, self.policy, self.was_not_told_of_training = layout, policy, False
         self.ownership = Ownership(
             table,
             f"Another optimizer has been built for {label(table)} since this one. A "
             "DynamicEmbedding can have only one; make a new optimizer.",
         )
-        with replicas.on_host_of(words):
-            self.replacements = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self._work = pending.Work(before_replace=self._before_replace)
-        self._work.attach(words)
+        self.resizing: Resizing | None = None
+        self._restoring: dict[tuple[int, str], tuple[tf.Tensor, Callable[[tf.Tensor], object]]] = {}
+        self._works = [
+            pending.Work(restore=functools.partial(self._restore, "table")),
+            pending.Work(
+                restore=functools.partial(self._restore, "words"),
+                before_replace=self._before_replace,
+            ),
+        ]
+        for work, weight in zip(self._works, (table, words), strict=True):
+            work.attach(weight)
+
+    def fitted(
+        self, stored: Sequence[np.ndarray], words: np.ndarray
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """The saved weights of the storage, and the saved map, in the sizes of this table."""
+        if stored[0].shape[1:] != tuple(self.table.shape[1:]):
+            raise ValueError(
+                f"{label(self.table)} has shape {tuple(self.table.shape)}, but the saved table has "
+                f"{stored[0].shape}. Only the capacity may differ."
+            )
+        self.resizing = None
+        if (len(stored[0]), len(words)) == (self.layout.capacity, self.layout.words):
+            return list(stored), words
+        resizing = Resizing.of(words, len(stored[0]), self.layout, label(self.table))
+        self.resizing = resizing if resizing.old.capacity != self.layout.capacity else None
+        # A row of zeros has any scale but zero.
+        return list(map(resizing.rows, stored, (0, 1))), resizing.words(words)
+
+    def _restore(self, part: str, value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
+        """Waits until a checkpoint has brought both the table and its map, and then writes them."""
+        number, *others = {
+            trackables.last_restore_of(weight) for weight in (self.table, self.words)
+        }
+        if others or tf.is_symbolic_tensor(value) or self.storage.scales is not None:
+            return write(value)
+        self._restoring[number, part] = value, write
+        if all((number, one) in self._restoring for one in ("table", "words")):
+            (table, write_table), (words, write_words) = (
+                self._restoring[number, one] for one in ("table", "words")
+            )
+            self._restoring.clear()
+            if (table.shape, words.shape) != (self.table.shape, self.words.shape):
+                (table,), words = self.fitted([np.asarray(table)], np.asarray(words))
+            write_table(tf.convert_to_tensor(table))
+            write_words(tf.convert_to_tensor(words))
+        return None
 
     def _before_replace(self, words: tf.Tensor, from_checkpoint: bool) -> None:
         """Resets the optimizer's state for each row that a new map gives another key, or none.
 
-        Keras and checkpoints set the table first, so a moving average starts from the new values.
+        The table has been set first, so a moving average starts from the new values.
         """
         owner, roster = self.ownership.owner(), self.layout.table
         if owner is None or owner._is_loaded_with(self.words, from_checkpoint=from_checkpoint):
@@ -87,17 +134,20 @@ class Keys:
 
     def find(self, keys: tf.Tensor) -> tf.Tensor:
         """The row of each of a vector of keys, or -1."""
-        return backend_for(self._map.view).find_keys(self._map, keys)
+        return self._unpadded(keys, backend_for(self._map.view).find_keys(self._map, keys))
 
-    def look_up(self, keys: tf.Tensor, read: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
-        """The rows of `keys`, and what `read` makes of them before any gets another key."""
+    def find_by_stock_ops(self, keys: tf.Tensor) -> tf.Tensor:
+        """The same without our ops."""
+        rows = key_maps.find_in(tf.convert_to_tensor(self.words), self.layout, keys)
+        return self._unpadded(keys, rows)
 
-        def attempt() -> list[tf.Tensor]:
-            rows = self.find(keys)
-            return [rows, read(rows)]
-
-        count = access.place_of(self.replacements)
-        return backend_for(self._map.view).read_between_writes(count, attempt)
+    def _unpadded(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        """A file from a layer without `mask_zero` may have given key 0 a row."""
+        return (
+            tf.where(tf.equal(keys, 0), -tf.ones_like(rows), rows)
+            if self.policy.mask_zero
+            else rows
+        )
 
     def admit(self, keys: tf.Tensor, *, hold: bool) -> tf.Tensor:
         """The same in training. All replicas count as one batch."""
@@ -155,9 +205,24 @@ class Keys:
 
     def insert(self, keys: tf.Tensor, values: tf.Tensor) -> None:
         """Gives the keys rows at once, and those rows `values` and fresh optimizer state."""
-        rows = self._admit(keys, dataclasses.replace(self.policy, min_count=1))
-        self.write(rows, values)
+        policy = dataclasses.replace(self.policy, min_count=1)
+        rows = backend_for(self._map.view).admit_keys(self._map, keys, policy).rows
+        self.storage.write(rows, values, by=[self])
         self._reset(Ids(rows))
+
+    def remove(self, keys: tf.Tensor, unseen_for: int = -1) -> int:
+        """Erases keys as the op KeyMapRemove does, and their rows. Returns the number of those."""
+        with self.storage.replacing([]):
+            rows = library.load().key_map_remove(
+                self._map.view.handle,
+                keys,
+                unseen_for=unseen_for,
+                evict=self.policy.evict,
+                **dataclasses.asdict(self.layout),
+            )
+            self.storage.write(rows, tf.zeros([len(rows), self.table.shape[1]], self.storage.dtype))
+        self._reset(Ids(rows))
+        return len(rows)
 
     def replace(
         self, rows: np.ndarray, keys: np.ndarray, scores: np.ndarray, values: np.ndarray
@@ -166,30 +231,22 @@ class Keys:
 
         Meanwhile a lookup on another thread finds the table as it was before, or as it is after.
         """
-        roster, weight = self.layout.table, self.table
-        old_keys, old_scores = self.entries(roster, rows)
-        self.replacements.assign_add(1)
-        try:
-            # A compiled lookup cannot try again, so where it can run, one op makes both writes.
-            if [copy.device for copy in tf_names.copies_of(weight)] == [self.replacements.device]:
-                table = access.for_writing(weight, Ids(tf.constant(rows, tf.int64)))
-                arguments = (self._map.view.handle, table.handle, rows, keys, scores, values)
-                library.load().key_map_replace(*arguments, **dataclasses.asdict(self.layout))
+        old_keys, old_scores = self.entries(self.layout.table, rows)
+        with self.storage.replacing(rows) as handles:
+            if handles is None:
+                self.place(self.layout.table, rows, keys, scores)
+                self.storage.write(rows, values)
             else:
-                self.place(roster, rows, keys, scores)
-                self.write(rows, values)
-        finally:
-            self.replacements.assign_add(1)
-        used = rows[scores == 0].min(initial=self.read_words([key_maps.USED])[0])
-        self.write_words([key_maps.USED], [used])
+                arguments = (handles, rows, keys, scores, self.storage.encoded(values))
+                sizes = dataclasses.asdict(self.layout)
+                library.load().key_map_replace(self._map.view.handle, *arguments, **sizes)
         changes = (keys != old_keys) | ((scores > 0) != (old_scores > 0))
         self._reset(Ids(tf.constant(rows[changes], tf.int64)))
 
-    def write(self, rows: Value, values: tf.Tensor) -> None:
-        """Sets rows of the table."""
-        ids = Ids(tf.convert_to_tensor(rows, tf.int64))
-        for replica in replicas.each(self.table):
-            _backends.write(access.for_writing(self.table, ids, replica=replica).at(ids), values)
+    def rows_in_use(self) -> np.ndarray:
+        """The rows that have a key."""
+        used = self.read_words([key_maps.USED])[0]
+        return np.flatnonzero(self.read_words(self.layout.table.scores + np.arange(used)))
 
     def read_words(self, places: Value) -> np.ndarray:
         """Some words of the map."""
@@ -217,12 +274,10 @@ class Keys:
 
     def copy_from(self, old: Keys) -> None:
         """Takes over all that `old` knows. This map must be empty and have room."""
-        used, waiting = old.read_words([key_maps.USED, key_maps.WAITING_USED])
-        rows = np.arange(used)
-        self.write(rows, tf.convert_to_tensor(old.table.value)[:used])
-        self.place(self.layout.table, rows, *old.entries(old.layout.table, rows))
-        rows = np.arange(min(waiting, self.layout.waiting))
-        self.place(self.layout.waiting_list, rows, *old.entries(old.layout.waiting_list, rows))
-        counters = [key_maps.TIME, key_maps.HELD_SINCE, key_maps.EVICTIONS]
-        self.write_words(counters, old.read_words(counters))
+        stored = [np.asarray(access.read(weight)) for weight in old.storage.weights]
+        stored, words = self.fitted(stored, np.asarray(access.read(old.words)))
+        for weight, values in zip(
+            (*self.storage.weights, self.words), (*stored, words), strict=True
+        ):
+            weight.assign(values)
         self.sample.assign(old.sample)

@@ -13,6 +13,7 @@ from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.exact import ExactRows
 from tf_sparse_ops._tables.keys import Keys
+from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._variables import access, pending, replicas
 
 
@@ -20,15 +21,21 @@ class Table:
     """What a layer and an optimizer share. Each finds it through the weight, by `table_of`.
 
     Attributes:
-        weight: The weight that holds the rows.
+        storage: The weights that hold the rows.
+        weight: The first of them.
         keys: Which key has which row, if rows are given out as keys arrive.
-        exact: The steps that exact mode owes the rows. None on a parameter server: workers there
-            step at their own pace, so no run of dense Adam could be matched.
+        exact: The steps that exact mode owes the rows. None for a table that cannot be trained, and
+            on a parameter server: workers there step at their own pace, so no run of dense Adam
+            could be matched.
     """
 
-    def __init__(self, weight: keras.Variable, keys: Keys | None = None) -> None:
-        self.weight, self.keys = weight, keys
-        self.exact = None if replicas.is_on_server(weight) else ExactRows(weight)
+    def __init__(self, storage: Storage, keys: Keys | None = None) -> None:
+        self.storage, self.keys = storage, keys
+        self.weight = weight = storage.weight
+        is_trained = isinstance(weight, keras.Variable) and storage.scales is None
+        self.exact = ExactRows(weight) if is_trained and not replicas.is_on_server(weight) else None
+        if keys is not None or storage.scales is not None:
+            storage.count_replacements()
         setattr(weight, pending.TABLE, self)
         pending.watch(weight)
 

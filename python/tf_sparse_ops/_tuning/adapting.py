@@ -10,20 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._private import model_names
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._private.tf_names import unique_id
 from tf_sparse_ops._tuning import bases
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Delta, Entry
-from tf_sparse_ops._tuning.weights import weights_of
+from tf_sparse_ops._tuning.served import Served, is_converted
 from tf_sparse_ops._variables.pairing import Weight, pair
 
 
-def entries_for(delta: Delta, model: Model) -> list[Entry]:
+def entries_for(delta: Delta, model: Served) -> list[Entry]:
     """The entries of `delta`, with the positions, shapes and dtypes of the weights of `model`."""
-    live = weights_of(model)
+    live = model.weights
     places, maps = _places(delta.weights, model), bases.keys_by_map(live)
     with_keys = {*maps, *(unique_id(keys.table) for keys in maps.values())}
     entries = []
@@ -45,10 +43,9 @@ def entries_for(delta: Delta, model: Model) -> list[Entry]:
     return entries
 
 
-def _places(saved: Sequence[BaseWeight], model: Model) -> dict[int, int]:
+def _places(saved: Sequence[BaseWeight], model: Served) -> dict[int, int]:
     """Pairs weights by their paths. Where one model has more that are alike, shapes decide."""
-    classes = {type(layer).__name__ for layer, _ in model_names.weights_by_layer(model)}
-    live, places = weights_of(model), dict[int, int]()
+    classes, live, places = model.classes, model.weights, dict[int, int]()
     for by_shape, outer in itertools.product((False, True), ("", f"{model.name}/")):
         then = [Weight(one.path, one.shape * by_shape) for one in saved]
         now = [Weight(path_of(w).removeprefix(outer), tuple(w.shape) * by_shape) for w in live]
@@ -75,7 +72,7 @@ def _region_in(shape: tuple[int, ...], region: Region) -> Region | None:
 
 def _cast(values: np.ndarray, weight: AnyVariable) -> np.ndarray:
     source, target = tf.as_dtype(values.dtype), tf.as_dtype(weight.dtype)
-    if source == target:
+    if source == target or is_converted(weight, values.dtype):
         return values
     if not (source.is_floating and target.is_floating):
         raise ValueError(

@@ -17,6 +17,7 @@ from tf_sparse_ops._tables.snapshots import Snapshot, with_zeros_in
 from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._tuning import delta_file
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Entry
+from tf_sparse_ops._tuning.served import is_converted
 from tf_sparse_ops._variables import pairing
 
 Reader = Callable[[AnyVariable], tf.Tensor]
@@ -72,7 +73,7 @@ def find(saved: Sequence[BaseWeight], live: Sequence[AnyVariable]) -> list[AnyVa
     places = pairing.pair_all([weight.path for weight in saved], list(map(path_of, live)))
     for then, place in zip(saved, places, strict=True):
         now = describe(live[place], None)
-        for name in ("shape", "dtype"):
+        for name in ("shape",) if is_converted(live[place], then.dtype) else ("shape", "dtype"):
             if getattr(now, name) != getattr(then, name):
                 raise ValueError(
                     f"{now.path} has {name} {getattr(now, name)}, but was {getattr(then, name)}."
@@ -86,7 +87,7 @@ def check_values(delta: delta_file.Delta, weights: Sequence[AnyVariable], read: 
     if all(weight.checksum is None for weight in saved):
         return
     for then, weight, found in zip(saved, weights, checksums(weights, entries, read), strict=True):
-        if then.checksum not in (None, found):
+        if then.checksum not in (None, found) and not is_converted(weight, then.dtype):
             raise ValueError(
                 f"{path_of(weight)} has other values where the delta does not replace them. Load "
                 "the weights that training started from, with no other delta applied."

@@ -61,17 +61,17 @@ def _wrap(total: int) -> int:
 def save_next(
     path: str | os.PathLike[str],
     weights: Sequence[AnyVariable],
-    state: Sequence[AnyVariable],
+    changing: Sequence[AnyVariable],
     tracking: Sequence[Changes],
 ) -> None:
-    """Writes the next delta, and then advances the chain. `state` is as in `weights.state_of`."""
+    """Writes the next delta, and then advances the chain. `changing` lists what is not frozen."""
     model, (number, before) = _Weights(weights), map(int, tracking[0].chain.numpy())
     shipped = {uid: one for changes in tracking for uid, one in changes.shipped.items()}
     known = tracking[0].others.get(before, {}) | {k: v.hashes(before) for k, v in shipped.items()}
     # A weight whose last hashes are not known is written whole. Only a large one that nothing
     # trains is left out: by the first delta, which checks it, and wherever its digest is the same.
     frozen = {uid for uid, weight in model.by_id.items() if math.prod(weight.shape) >= costs.LARGE}
-    frozen -= {*shipped, *map(unique_id, state)}
+    frozen -= {*shipped, *map(unique_id, changing)}
     unchanged = frozen - known.keys()
     if unchanged and number:
         now = model.digest(frozen)

@@ -14,13 +14,13 @@ import tensorflow as tf
 
 from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
-from tf_sparse_ops._private import model_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._private.tf_names import unique_id
-from tf_sparse_ops._tuning import adapting, bases, chains, delta_file, key_entries
+from tf_sparse_ops._tuning import adapting, bases, chains, delta_file, key_entries, served
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Delta, Entry
+from tf_sparse_ops._tuning.served import Served
 from tf_sparse_ops._tuning.trained import check_optimizer_is_the_trainer, tracking_of, trained_by
 from tf_sparse_ops._tuning.weights import state_of, weights_of
 from tf_sparse_ops._variables.core import moving_of, weight_of
@@ -58,7 +58,7 @@ def save_delta(
             source = "The optimizer trains" if slices is None else "slices has a part of"
             raise ValueError(f"{source} {path_of(weight)}, which is not a weight of {model.name}.")
     if slices is None and (tracking := tracking_of(model)):
-        chains.save_next(path, weights, state_of(model), tracking)
+        chains.save_next(path, weights, [*state_of(model), *map(weight_of, trained)], tracking)
         return
     if slices is None:
         check_optimizer_is_the_trainer(model)
@@ -129,19 +129,24 @@ def load_delta(model: Model, path: str | os.PathLike[str], *, strict: bool = Tru
     [1.0, 2.0]
 
     Args:
-        model: A built model of Keras 3 or tf_keras. It need not be compiled or trainable.
+        model: A built model of Keras 3 or tf_keras, or a SavedModel from `tf.saved_model.load`. It
+            need not be compiled or trainable, and may be answering requests. Tables of our layers
+            may be in int8, and then the rows of a float delta are quantized.
         path: The file to read.
         strict: With False, the model may differ from the base, and its values are not checked. Only
             the weights that the delta writes must exist and hold its regions, and floats are cast.
             This serves a bfloat16 copy, a grown vocabulary, or a backbone without its head.
     """
     delta, weights = read_for(model, path, strict=strict)
+    pairs = zip(weights, delta.weights, strict=True) if strict else ()
     with _refusing(f"{path} is out of order."):
-        if strict:
+        if strict and not any(served.is_converted(now, then.dtype) for now, then in pairs):
             chains.check_order(model, delta, weights)
         else:
             chains.check_record(model, delta)
-    for write in _writes(delta.entries, weights):
+    with _refusing(f"{path} does not fit this model:", is_quantized=True):
+        writes = _writes(delta.entries, weights)
+    for write in writes:
         write()
     chains.note_loaded(model, delta)
 
@@ -157,16 +162,18 @@ def read_for(
 
     With `strict`, it raises unless the values that `read` gives for them are the delta's base.
     """
-    live, problem = weights_of(model), f"{path} is a delta for another base model:"
+    copy, problem = Served.of(model), f"{path} is a delta for another base model:"
     if not strict:
         delta = delta_file.read(path)
-        with _refusing(f"{path} does not fit this model:", model):
-            return dataclasses.replace(delta, entries=adapting.entries_for(delta, model)), live
+        with _refusing(f"{path} does not fit this model:", is_quantized=copy.is_quantized):
+            return dataclasses.replace(
+                delta, entries=adapting.entries_for(delta, copy)
+            ), copy.weights
     weights: list[AnyVariable] = []
 
     def find(saved: list[BaseWeight]) -> None:
-        with _refusing(problem, model):
-            weights.extend(bases.find(saved, live))
+        with _refusing(problem, is_quantized=copy.is_quantized):
+            weights.extend(bases.find(saved, copy.facing(saved)))
 
     delta = delta_file.read(path, find)
     with _refusing(problem):
@@ -175,13 +182,11 @@ def read_for(
 
 
 @contextlib.contextmanager
-def _refusing(problem: str, model: Model | None = None) -> Iterator[None]:
+def _refusing(problem: str, *, is_quantized: bool = False) -> Iterator[None]:
     """Puts `problem` before a `ValueError`'s message, and after it advice for a quantized model."""
     try:
         yield
     except ValueError as error:
-        layers = [] if model is None else [one for one, _ in model_names.weights_by_layer(model)]
-        is_quantized = any(getattr(layer, "quantization_mode", None) for layer in layers)
         advice = f" This model is quantized. {QUANTIZE_LAST}" * is_quantized
         raise ValueError(f"{problem} {error}{advice}") from None
 
@@ -197,10 +202,15 @@ def _writes(entries: Sequence[Entry], weights: Sequence[AnyVariable]) -> list[Ca
             writes.append(key_entries.loader(keys, *own))
             done.update(own)
     return writes + [
-        functools.partial(_target(weights[entry.weight], entry.region).assign, entry.values)
-        for entry in entries
-        if entry not in done
+        _writer(weights[entry.weight], entry) for entry in entries if entry not in done
     ]
+
+
+def _writer(weight: AnyVariable, entry: Entry) -> Callable[[], object]:
+    storage = served.int8_storage_of(weight)
+    if storage is not None and served.is_converted(weight, entry.values.dtype):
+        return functools.partial(storage.replace, *served.whole_rows(entry, weight))
+    return functools.partial(_target(weight, entry.region).assign, entry.values)
 
 
 def _target(weight: AnyVariable, region: Region) -> AnyVariable:

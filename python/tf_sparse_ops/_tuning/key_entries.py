@@ -27,7 +27,10 @@ def loader(keys: Keys, of_map: Entry, of_table: Entry | None) -> Callable[[], No
     """The function that loads a whole map or an entry of `make`, with the rows of its table."""
     roster, region = keys.layout.table, of_map.region
     if of_table is None:
-        rows, values = np.zeros(0, np.int64), np.zeros((0, keys.sample.shape[1]), keys.sample.dtype)
+        rows, values = (
+            np.zeros(0, np.int64),
+            np.zeros((0, keys.sample.shape[1]), keys.storage.dtype.as_numpy_dtype),
+        )
     else:
         rows = np.arange(roster.rows) if of_table.region.is_whole else of_table.region.indices
         values = of_table.values

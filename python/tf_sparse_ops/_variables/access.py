@@ -12,6 +12,8 @@ Each takes a weight, a slot or a slice, and these optional arguments:
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from tf_sparse_ops import _backends
@@ -43,9 +45,16 @@ def write(
 
 
 def for_reading(
-    variable: AnyVariable, ids: Ids | None = None, *, replica: int | None = None, by: Owners = ()
+    variable: AnyVariable,
+    ids: Ids | Callable[[], Ids] | None = None,
+    *,
+    replica: int | None = None,
+    by: Owners = (),
 ) -> View:
-    """A view of all of `variable`, for an op that reads the part at `ids`."""
+    """A view of all of `variable`, for an op that reads the part at `ids`.
+
+    Those may be a function, which is called only if there is work to finish.
+    """
     return pending.for_reading(*_locate(variable, replica), ids, by)
 
 

@@ -13,8 +13,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
+import zlib
 from collections.abc import Callable, Collection, Hashable, Sequence
 
+import tensorflow as tf
+
+_SAMPLE = 4096  # How many values of a weight its checksum covers.
 Path = tuple[tuple[str, int], ...]  # The name and the number of each level, as in `dense_2`.
 
 
@@ -28,6 +32,12 @@ class Weight:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))  # JSON gives a list.
+
+
+def checksum_of(values: tf.Tensor) -> int:
+    """That of a `Weight`."""
+    flat = tf.reshape(values, [-1])
+    return zlib.crc32(flat[:: len(flat) // _SAMPLE + 1].numpy().tobytes())
 
 
 def pair(

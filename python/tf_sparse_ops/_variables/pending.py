@@ -36,17 +36,22 @@ class Work:
         before_read: Brings values up to date. It runs before a write too.
         before_write: Does what needs the values that are about to be replaced.
         after_write: Runs when a method of a slice has written to the variable.
+        is_due: Tells whether there may be anything to do. Finding the region adds ops to a graph.
         owner: The object that does the first two itself, so its own reads and writes skip them.
         before_replace: Is shown the value that an assignment or a checkpoint is about to give a
             whole Keras variable, and is told whether it comes from a checkpoint.
+        restore: Is given the value that a checkpoint has for a Keras variable, and the function
+            that writes it. It calls that function itself, perhaps later and with another value.
         after_restore: Runs when a checkpoint has given a Keras variable its value.
     """
 
     before_read: Finish | None = None
     before_write: Finish | None = None
     after_write: Callable[[], object] = lambda: None
+    is_due: Callable[[], bool] = lambda: True
     owner: object = None
     before_replace: Callable[[tf.Tensor, bool], object] = lambda *_: None
+    restore: Callable[[tf.Tensor, Callable[[tf.Tensor], object]], object] | None = None
     after_restore: Callable[[], object] = lambda: None
 
     def attach(self, variable: AnyVariable) -> None:
@@ -92,9 +97,11 @@ def _watching_writes(stock: type) -> type:
     return type(stock)(stock.__name__, (stock, _WatchesWrites), {n: watched(n) for n in names})
 
 
-def for_reading(variable: AnyVariable, view: View, ids: Ids | None = None, by: Owners = ()) -> View:
+def for_reading(
+    variable: AnyVariable, view: View, ids: Ids | Callable[[], Ids] | None = None, by: Owners = ()
+) -> View:
     """Returns `view`, which is of `variable`, once its part at `ids` is up to date."""
-    _finish(variable, lambda: view.at(ids).region, by, writes=False)
+    _finish(variable, lambda: view.at(ids() if callable(ids) else ids).region, by, writes=False)
     return view
 
 
@@ -123,9 +130,9 @@ def _finish(
     writes: bool,
 ) -> None:
     own = {id(owner) for owner in by if owner is not None}
-    works = [work for work in _work_on(variable) if id(work.owner) not in own]
+    works = [work for work in _work_on(variable) if id(work.owner) not in own and work.is_due()]
     due = [work.before_read for work in works] + [work.before_write for work in works] * writes
-    if actions := list(filter(None, due)):  # Finding the region adds ops, so it is put off.
+    if actions := list(filter(None, due)):
         region = find_region()
         for action in actions:
             action(region)
@@ -176,13 +183,19 @@ class DeferredVariable(keras.Variable):
         return super()._trackable_children(save_type, **kwargs)
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
-        (value,) = restored_tensors.values()
-        for work in _work_on(self):
-            work.before_replace(value, True)
-        result = super()._restore_from_tensors(restored_tensors)
-        for work in _work_on(self):
-            work.after_restore()
-        return result
+        ((name, value),) = restored_tensors.items()
+        works, stock = _work_on(self), super()._restore_from_tensors
+
+        def write(value: tf.Tensor) -> object:
+            for work in works:
+                work.before_replace(value, True)
+            result = stock({name: value})
+            for work in works:
+                work.after_restore()
+            return result
+
+        restore = next((work.restore for work in works if work.restore), None)
+        return write(value) if restore is None else restore(value, write)
 
     def __copy__(self) -> DeferredVariable:
         copy: DeferredVariable = object.__new__(type(self))

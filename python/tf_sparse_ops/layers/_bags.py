@@ -1,4 +1,4 @@
-"""Turns the dense, ragged or sparse ids of a batch into a flat list of bags, and combines them."""
+"""Turns the dense, ragged or sparse ids of a batch into a flat list of bags."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import assertions, shape_checks
+from tf_sparse_ops._backends import assertions, id_ops, shape_checks
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._geometry.sizes import count_up, reshape, sizes_of
+from tf_sparse_ops._private.aliases import Transform, Value
 
 Batch: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
+Result: TypeAlias = tf.Tensor | tf.RaggedTensor
 COMBINERS = ("sum", "mean", "sqrtn")
 
 
@@ -33,50 +35,67 @@ class FlatBags:
     """A batch of bags.
 
     Attributes:
-        values: The ids or keys of all bags, as a vector.
-        splits: Bag `b` holds the values from `splits[b]` up to `splits[b + 1]`.
-        weights: A factor for each value, or None.
-        outer: The sizes of the axes that the bags lie along.
-        totals: Sums a number per value into one per bag.
+        values: The ids or keys: a matrix with a bag in each row, or a vector.
+        splits: Bag `b` holds the vector from `splits[b]` up to `splits[b + 1]`. Without them, each
+            of its values is a bag.
+        weights: A vector with a factor for each value, or None.
+        restore: Gives a matrix with a row for each bag the shape of the layer's result.
     """
 
     values: tf.Tensor
-    splits: tf.Tensor
-    weights: tf.Tensor | None
-    outer: list[int | tf.Tensor]
-    totals: Callable[[tf.Tensor], tf.Tensor]
+    splits: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
+    restore: Callable[[tf.Tensor], Result] = lambda rows: rows
 
     @staticmethod
-    def of(ids: Batch, weights: Batch | None, dtype: tf.DType) -> FlatBags:
-        """The bags along the last axis of `ids`. `weights` become of `dtype`."""
+    def of(ids: Batch, weights: Batch | None, dtype: tf.DType, convert: Transform) -> FlatBags:
+        """The bags along the last axis of `ids`, which `convert` casts. `weights` get `dtype`."""
         is_uneven = isinstance(ids, tf.RaggedTensor | tf.SparseTensor)
-        bags = _uneven(ids, weights) if is_uneven else _even(tf.convert_to_tensor(ids), weights)
-        return (
-            bags
-            if weights is None
-            else dataclasses.replace(bags, weights=tf.cast(bags.weights, dtype))
-        )
+        bags = _uneven(ids, weights) if is_uneven else _even(convert(ids), weights)
+        weights = None if weights is None else tf.cast(bags.weights, dtype)
+        values = convert(bags.values) if is_uneven else bags.values
+        return dataclasses.replace(bags, values=values, weights=weights)
 
-    def weights_of(self, present: tf.Tensor | None) -> tf.Tensor | None:
-        """The weights, with zero for a value that is not `present`, whatever it was given."""
-        if self.weights is None or present is None:
-            return self.weights
-        return tf.where(present, self.weights, tf.zeros((), self.weights.dtype))
+    @staticmethod
+    def singly(ids: Batch, weights: Batch | None, convert: Transform) -> FlatBags:
+        """A bag for each of `ids`."""
+        if weights is not None or isinstance(ids, tf.SparseTensor):
+            raise ValueError("Weights and sparse inputs need a combiner, but this layer has none.")
+        if isinstance(ids, tf.RaggedTensor):
+            flat = FlatBags.singly(ids.flat_values, None, convert)
+            return FlatBags(flat.values, restore=lambda x: ids.with_flat_values(flat.restore(x)))
+        dense = convert(ids)
+        if dense.shape.rank == 1:
+            return FlatBags(dense)
 
-    def combine(self, sums: tf.Tensor, combiner: str, present: tf.Tensor | None) -> tf.Tensor:
-        """The layer's result, from each bag's weighted sum. Only `present` values count."""
-        if combiner != "sum":
-            shares = self.weights_of(present)
-            if shares is None and present is None:
-                totals = tf.cast(self.splits[1:] - self.splits[:-1], sums.dtype)
-            else:
-                shares = tf.cast(present if shares is None else shares, sums.dtype)
-                totals = self.totals(shares if combiner == "mean" else shares * shares)
-            empty = tf.equal(totals, 0)  # These give zeros, and a finite gradient.
-            totals = tf.where(empty, tf.ones_like(totals), totals)
-            scales = 1 / totals if combiner == "mean" else tf.math.rsqrt(totals)
-            sums = sums * tf.where(empty, tf.zeros_like(scales), scales)[:, None]
-        return reshape(sums, [*self.outer, sums.shape[-1]])
+        def restore(rows: tf.Tensor) -> tf.Tensor:
+            result = tf.reshape(rows, tf.concat([tf.shape(dense), rows.shape[1:]], 0))
+            result.set_shape(dense.shape.concatenate(rows.shape[1:]))
+            return result
+
+        return FlatBags(tf.reshape(dense, [-1]), restore=restore)
+
+    def divide(self, sums: tf.Tensor, weights: tf.Tensor, combiner: str) -> tf.Tensor:
+        """The combiner's result, from each bag's sum under `weights`."""
+        if combiner == "sum":
+            return sums
+        totals = weights if combiner == "mean" else weights * weights
+        if self.splits is not None:
+            totals = Bags(self.splits).sum_rows(totals[:, None], self.values)[:, 0]
+        elif self.values.shape.rank == 2:
+            totals = tf.reduce_sum(reshape(totals, sizes_of(self.values)), 1)
+        empty = tf.equal(totals, 0)  # These give zeros, and a finite gradient.
+        totals = tf.where(empty, tf.ones_like(totals), totals)
+        scales = 1 / totals if combiner == "mean" else tf.math.rsqrt(totals)
+        return sums * tf.where(empty, tf.zeros_like(scales), scales)[:, None]
+
+
+def as_row_numbers(ids: Value) -> tf.Tensor:
+    """Ids as int32 or int64. Floats are cast, as the stock layer does."""
+    ids = tf.convert_to_tensor(ids)
+    if ids.dtype == tf.string:
+        raise TypeError("Ids must be numbers, but are strings. Use a DynamicEmbedding for those.")
+    return id_ops.as_ids(ids if ids.dtype.is_integer else tf.cast(ids, tf.int32), "ids")
 
 
 def _even(ids: tf.Tensor, weights: Batch | None) -> FlatBags:
@@ -89,13 +108,11 @@ def _even(ids: tf.Tensor, weights: Batch | None) -> FlatBags:
         if not weights.shape.is_compatible_with(ids.shape):
             raise ValueError(f"weights has shape {weights.shape}, but ids has shape {ids.shape}.")
         weights = tf.reshape(shape_checks.one_per_id(weights, ids), [-1])
-    *outer, length = sizes_of(ids) + [1] * (ids.shape.rank == 1)
-
-    def totals(numbers: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(reshape(numbers, [math.prod(outer), length]), 1)
-
-    splits = count_up(math.prod(outer) + 1) * tf.cast(length, tf.int64)
-    return FlatBags(tf.reshape(ids, [-1]), splits, weights, outer, totals)
+    if ids.shape.rank <= 2:
+        return FlatBags(ids, None, weights)
+    *outer, length = sizes_of(ids)
+    matrix = reshape(ids, [math.prod(outer), length])
+    return FlatBags(matrix, None, weights, lambda rows: reshape(rows, [*outer, rows.shape[-1]]))
 
 
 def _uneven(ids: tf.RaggedTensor | tf.SparseTensor, weights: Batch | None) -> FlatBags:
@@ -125,8 +142,4 @@ def _uneven(ids: tf.RaggedTensor | tf.SparseTensor, weights: Batch | None) -> Fl
         )
         with tf.control_dependencies([assertions.require(is_same, message)]):
             flat = tf.identity(shape_checks.one_per_id(weights.values, values))
-
-    def totals(numbers: tf.Tensor) -> tf.Tensor:
-        return Bags(splits).sum_rows(numbers[:, None], values)[:, 0]
-
-    return FlatBags(values, splits, flat, [sizes_of(splits)[0] - 1], totals)
+    return FlatBags(values, splits, flat)

@@ -8,35 +8,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import key_maps, linear
-from tf_sparse_ops._backends.bags import Bags
+from tf_sparse_ops._backends import key_maps
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.key_maps import Layout, Policy
-from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import reshape, sizes_of
-from tf_sparse_ops._private import keras_names, tf_names, trackables
+from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import Value
+from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._tables.keys import SAMPLE_BITS, Keys
+from tf_sparse_ops._tables.storage import Storage, quantized
 from tf_sparse_ops._tables.table import Table, keys_of
 from tf_sparse_ops._variables import replicas
-from tf_sparse_ops.layers._bags import Batch, FlatBags, check_combiner, pooled_shape
-from tf_sparse_ops.layers._embedding_bag import sum_bags
+from tf_sparse_ops.layers._bags import Batch, FlatBags, Result, check_combiner, pooled_shape
+from tf_sparse_ops.layers._keyed import Keyed
+from tf_sparse_ops.layers._requests import Request, Shard, answer
+from tf_sparse_ops.layers._table_layer import TableLayer
 
-_FEWEST_WAITING = 1024
 _GRACE_PER_WORKER = 8
-
-
-def _as_keys(keys: Value) -> tf.Tensor:
-    """Integers or strings, as int64."""
-    keys = tf.convert_to_tensor(keys, dtype_hint=None if hasattr(keys, "dtype") else tf.int64)
-    if keys.dtype == tf.string:
-        return tf.strings.to_hash_bucket_fast(keys, 2**63 - 1)
-    if not keys.dtype.is_integer:
-        raise TypeError(
-            f"Keys must be integers or strings, but have dtype {keys.dtype.name}, which may have "
-            'merged some. Give the model a keras.Input with dtype="int64" or "string".'
-        )
-    return tf.cast(keys, tf.int64)
 
 
 def _check_size(name: str, value: object, limit: int) -> None:
@@ -45,7 +33,7 @@ def _check_size(name: str, value: object, limit: int) -> None:
 
 
 @keras.saving.register_keras_serializable(package="tf_sparse_ops")
-class DynamicEmbedding(keras.layers.Layer):
+class DynamicEmbedding(TableLayer):
     """Gives each int64 or string key a row of its own when training first sees it.
 
     A key without a row reads as zeros, and does not count in a mean. Outside training, nothing
@@ -63,8 +51,11 @@ class DynamicEmbedding(keras.layers.Layer):
         combiner: None gives a row for each key. "sum", "mean" and "sqrtn" combine the keys along
             the last axis, as `EmbeddingBag` does.
         min_count: How often training must see a key before it gets a row.
-        evict: Which key gives up its row when there is no other. "lru" is the one that was seen
-            least recently, and "lfu" the one that was seen least often. None raises instead.
+        evict: Which key gives up its row when there is no other. "lfu" is the one that was seen
+            least often, where old sightings fade. "lru" is the one that was seen least recently.
+            None raises instead.
+        mask_zero: Whether key 0 and the empty string are padding. That reads as zeros, gets no row,
+            and does not count in a mean.
         embeddings_initializer: What the values of a new key are drawn from.
         **kwargs: The arguments of any Keras layer.
     """
@@ -78,11 +69,11 @@ class DynamicEmbedding(keras.layers.Layer):
         *,
         combiner: str | None = None,
         min_count: int = 1,
-        evict: str | None = "lru",
+        evict: str | None = "lfu",
+        mask_zero: bool = False,
         embeddings_initializer: str | keras.Initializer = "uniform",
         **kwargs: Any,
     ) -> None:
-        keras_names.check_backend()
         _check_size("capacity", capacity, 2**31)
         _check_size("output_dim", output_dim, 2**31)
         _check_size("min_count", min_count, 2**24)
@@ -93,6 +84,8 @@ class DynamicEmbedding(keras.layers.Layer):
         super().__init__(**{"autocast": False, **kwargs})
         self.capacity, self.output_dim = int(capacity), int(output_dim)
         self.combiner, self.min_count, self.evict = combiner, int(min_count), evict
+        self.mask_zero = bool(mask_zero)
+        self.supports_masking = self.mask_zero and combiner is None
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         # XLA on a GPU cannot reach the map, which is in main memory.
         self.supports_jit = not tf.config.get_visible_devices("GPU")
@@ -102,10 +95,10 @@ class DynamicEmbedding(keras.layers.Layer):
         """Creates the table, the map and the initializer's sample."""
         if self.built:
             return
-        layout = Layout(self.capacity, max(self.capacity, _FEWEST_WAITING) * (self.min_count > 1))
+        words = Layout.of(self.capacity, has_waiting_list=self.min_count > 1).words
         with keras_names.making_variables_now(), tf_names.creation_scope():
-            self.embeddings = self.add_weight(
-                (self.capacity, self.output_dim), "zeros", name="embeddings", autocast=False
+            self.embeddings = self._add_table(
+                self.variable_dtype if self.quantization_mode is None else "int8"
             )
             with replicas.beside(self.embeddings):
                 self.sample = self.add_weight(
@@ -117,23 +110,86 @@ class DynamicEmbedding(keras.layers.Layer):
                 )
             with replicas.on_host_of(self.embeddings):
                 self.key_map = self.add_weight(
-                    (layout.words,), "zeros", "int64", name="key_map", trainable=False
+                    (words,), "zeros", "int64", name="key_map", trainable=False
                 )
+            if self.quantization_mode is not None:
+                self._check_can_quantize(self.quantization_mode)
+                self._add_scales()
+                keras_names.mark_quantized(self)
+        self._share_table()
+        self.built = True
+
+    def _add_table(self, dtype: str) -> keras.Variable:
+        shape, trainable = (self.capacity, self.output_dim), dtype != "int8"
+        return self.add_weight(
+            shape, "zeros", dtype, trainable=trainable, autocast=False, name="embeddings"
+        )
+
+    def _add_scales(self) -> None:
+        with replicas.beside(self.embeddings):
+            self.embeddings_scale = self.add_weight(
+                (self.capacity,), "ones", name="embeddings_scale", trainable=False, autocast=False
+            )
+
+    def _share_table(self) -> None:
         # Workers do not wait for each other, so one worker's step may release keys whose gradient
         # another has yet to apply. The grace protects the keys of the last few lookups.
         on_servers = replicas.is_on_server(self.embeddings)
         others = (
             tf_names.worker_count(tf_names.strategy_of(self.embeddings)) - 1 if on_servers else 0
         )
-        policy = Policy(self.min_count, self.evict or "none", grace=_GRACE_PER_WORKER * others)
-        Table(self.embeddings, Keys(self.embeddings, self.key_map, self.sample, layout, policy))
-        self.built = True
+        grace = _GRACE_PER_WORKER * others
+        policy = Policy(self.min_count, self.evict or "none", grace=grace, mask_zero=self.mask_zero)
+        layout = Layout.fitting(self.capacity, self.key_map.shape[0])
+        storage = Storage(self.embeddings, getattr(self, "embeddings_scale", None))
+        Table(storage, Keys(storage, self.key_map, self.sample, layout, policy))
 
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        children = dict(super()._trackable_children(save_type, **kwargs))
-        if save_type == "savedmodel" and self.built:  # A traced lookup may have captured it.
-            children["replacements"] = self._keys.replacements
-        return children
+    def _check_can_quantize(self, mode: str | None) -> None:
+        if mode != "int8":
+            raise NotImplementedError(f'{self.name} can be quantized only to "int8", not {mode!r}.')
+
+    def quantize(
+        self, mode: str | None = None, type_check: bool = True, config: Any = None
+    ) -> None:
+        """Stores the rows as "int8", with a scale for each. The table is then not trained."""
+        self._check_can_quantize(mode or getattr(config, "mode", None))
+        if not self.built or self._is_quantized_table:
+            problem = (
+                "is already quantized" if self.built else "has no table yet. Call its build first"
+            )
+            raise ValueError(f"{self.name} {problem}.")
+        codes, scales = quantized(self.embeddings)
+        with keras_names.quantizing(self, "int8"), replicas.scope_of(self.embeddings):
+            del self.embeddings
+            self.embeddings = self._add_table("int8")
+            self._add_scales()
+            self.embeddings.assign(codes)
+            self.embeddings_scale.assign(scales)
+        self._share_table()
+
+    @property
+    def _stored(self) -> list[keras.Variable]:
+        """The weights in the order of a file, which `quantize` does not change."""
+        return [self.embeddings, self.sample, self.key_map, *self._keys.storage.weights[1:]]
+
+    def save_own_variables(self, store: Store) -> None:
+        for number, weight in enumerate(self._stored if self.built else ()):
+            store[str(number)] = weight
+
+    def load_own_variables(self, store: Store) -> None:
+        if not len(store.keys()) and not self.built:
+            return
+        if len(store.keys()) != len(self._stored):
+            raise ValueError(
+                f"{self.name} has {len(self._stored)} weights, but the file has "
+                f"{len(store.keys())}. Load a file before you quantize, and an int8 file after."
+            )
+        table, sample, words, *scales = (
+            np.asarray(store[str(i)]) for i in range(len(self._stored))
+        )
+        (table, *scales), words = self._keys.fitted([table, *scales], words)
+        for weight, values in zip(self._stored, (table, sample, words, *scales), strict=True):
+            weight.assign(values)
 
     @property
     def _keys(self) -> Keys:
@@ -146,7 +202,7 @@ class DynamicEmbedding(keras.layers.Layer):
     @tf.autograph.experimental.do_not_convert
     def call(
         self, keys: Batch, weights: Batch | None = None, training: bool | None = None
-    ) -> tf.Tensor | tf.RaggedTensor:
+    ) -> Result:
         """Looks up the rows for `keys`.
 
         Args:
@@ -154,86 +210,60 @@ class DynamicEmbedding(keras.layers.Layer):
             weights: With a `combiner`, a factor for each key, in the same form.
             training: Whether keys are counted and get rows. A frozen layer does neither.
         """
+        return answer([self._request(keys, weights, training)])[0]
+
+    def quantized_call(
+        self, keys: Batch, weights: Batch | None = None, training: bool | None = None
+    ) -> Result:
+        return self.call(keys, weights, training)
+
+    def _request(self, ids: Batch, weights: Batch | None, training: bool | None) -> Request:
         if tf.is_tensor(training):
             raise TypeError("training must be a Python bool, but is a tensor.")
-        admits = bool(training and self.trainable and self.embeddings.trainable)
-        if self.combiner is None and (weights is not None or isinstance(keys, tf.SparseTensor)):
-            raise ValueError("Weights and sparse keys need a combiner, but this layer has none.")
-        if self.combiner is None and isinstance(keys, tf.RaggedTensor):
-            return keys.with_flat_values(self.call(keys.flat_values, training=training))
-        is_uneven = isinstance(keys, tf.RaggedTensor | tf.SparseTensor)
-        keys = keys if is_uneven else _as_keys(keys)
-        batch = tf.reshape(keys, [-1]) if self.combiner is None else keys
-        flat = FlatBags.of(batch, weights, arithmetic_type(self.variable_dtype))
-        sums, present = self._sum(_as_keys(flat.values), flat, admits=admits)
-        if tf_names.could_possibly_record():
-            self._keys.was_not_told_of_training = False
-            sums = self._reported_in_gradient(sums) if training is None else sums
         if self.combiner is None:
-            return tf.cast(reshape(sums, [*sizes_of(keys), self.output_dim]), self.compute_dtype)
-        return tf.cast(flat.combine(sums, self.combiner, present), self.compute_dtype)
-
-    def _sum(self, keys: tf.Tensor, flat: FlatBags, *, admits: bool) -> tuple[tf.Tensor, tf.Tensor]:
-        """The weighted sum of each bag, and which of the keys have a row."""
-        if keras_names.in_stateless_scope() or trackables.in_save_context():
-            if admits and not keras_names.in_symbolic_scope():
-                raise ValueError(
-                    f"{self.name} changes its weights in training, which an export, keras.remat "
-                    "or stateless_call cannot do. Call it outside of those, or not in training."
-                )
-            rows = key_maps.find_in(tf.convert_to_tensor(self.key_map), self._keys.layout, keys)
-            present = rows >= 0
-            values = tf.gather(tf.convert_to_tensor(self.embeddings), tf.maximum(rows, 0))
-            values = tf.where(present[:, None], values, tf.zeros((), values.dtype))
-            return Bags(flat.splits, flat.weights_of(present)).sum_rows(values, rows), present
-
-        def read(rows: tf.Tensor) -> tf.Tensor:
-            bags = Bags(flat.splits, flat.weights_of(rows >= 0))
-            return sum_bags(self.embeddings, Ids(rows, skips_bad_ids=True), bags)
-
-        is_recorded = tf_names.could_possibly_record()
-        if not (admits or is_recorded):
-            rows, sums = self._keys.look_up(keys, read)
-            return sums, rows >= 0
-        rows = self._keys.admit(keys, hold=is_recorded) if admits else self._keys.find(keys)
-        sums = read(rows)
-        if not is_recorded and not tf.executing_eagerly():
-            sums = self._checked_in_gradient(sums, keys, rows)
-        return sums, rows >= 0
-
-    def _reported_in_gradient(self, sums: tf.Tensor) -> tf.Tensor:
-        """Tells the optimizer if a gradient comes through a lookup that was not told its mode.
-
-        That happens after all lookups of a step, so their order does not matter.
-        """
-
-        def report(gradient: tf.Tensor) -> tf.Tensor:
-            self._keys.was_not_told_of_training = True
-            return gradient
-
-        with tf_names.stop_recording():
-            same = tf.identity(sums)
-        linear.record(same, sums, linear.Derivatives(tf.identity, report))
-        return same
-
-    def _checked_in_gradient(self, sums: tf.Tensor, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        """A function that was traced without a tape holds no keys, but may be differentiated."""
-        message = (
-            f"A key of {self.name} was evicted between its lookup and its gradient. Put the tape "
-            "inside the tf.function, so that the layer sees it, or raise the capacity."
+            bags = FlatBags.singly(ids, weights, self._as_keys)
+        else:
+            bags = FlatBags.of(ids, weights, arithmetic_type(self.variable_dtype), self._as_keys)
+        admits = bool(training and self.trainable and self.embeddings.trainable)
+        keyed = Keyed(self.name, self._keys, training, admits)
+        return Request(
+            self.name,
+            self._shards(),
+            bags,
+            self.compute_dtype,
+            self.capacity,
+            self.combiner or "sum",
+            keyed=keyed,
         )
 
-        def check(gradient: tf.Tensor) -> tf.Tensor:
-            kept = tf.reduce_all((rows < 0) | tf.equal(self._keys.find(keys), rows))
-            with tf.control_dependencies([tf.Assert(kept, [message])]):
-                return tf.identity(gradient)
+    def _shards(self) -> list[Shard]:
+        return [Shard(self._keys.storage)]
 
-        return tf_names.with_gradient(lambda values: (tf.identity(values), check), sums)
+    def _as_keys(self, keys: Value) -> tf.Tensor:
+        """Integers or strings, as int64."""
+        keys = tf.convert_to_tensor(keys, dtype_hint=None if hasattr(keys, "dtype") else tf.int64)
+        if keys.dtype == tf.string:
+            hashes = tf.strings.to_hash_bucket_fast(keys, 2**63 - 1)
+            return hashes * tf.cast(tf.not_equal(keys, ""), tf.int64) if self.mask_zero else hashes
+        if not keys.dtype.is_integer:
+            raise TypeError(
+                f"Keys must be integers or strings, but have dtype {keys.dtype.name}, which may "
+                'have merged some. Give the model a keras.Input with dtype="int64" or "string".'
+            )
+        return tf.cast(keys, tf.int64)
+
+    def compute_mask(self, keys: Batch, mask: Any = None) -> Any:
+        """With `mask_zero` and no combiner, which of the keys are not padding."""
+        if not self.supports_masking or isinstance(keys, tf.RaggedTensor):
+            return None
+        if isinstance(keys, keras.KerasTensor):
+            return keras.KerasTensor(keys.shape, "bool")
+        return tf.not_equal(self._as_keys(keys), 0)
 
     @property
     def size(self) -> int:
         """How many keys have a row."""
-        return int(self._keys.read_words([key_maps.USED])[0])
+        return len(self._keys.rows_in_use())
 
     @property
     def evictions(self) -> int:
@@ -241,14 +271,13 @@ class DynamicEmbedding(keras.layers.Layer):
         return int(self._keys.read_words([key_maps.EVICTIONS])[0])
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
-        """The keys, as int64, and their values. Key `i` has row `i` of `embeddings`."""
-        keys, size = self._keys, self.size
-        values = self.embeddings.value[:size].numpy()
-        return keys.read_words(keys.layout.table.keys + np.arange(size)), values
+        """The keys, as int64, and their values, in the order of their rows."""
+        keys, rows = self._keys, self._keys.rows_in_use()
+        return keys.read_words(keys.layout.table.keys + rows), keys.storage.read(rows).numpy()
 
     def rows_of(self, keys: Value) -> tf.Tensor:
         """The row of each of `keys` in `embeddings`, or -1. It changes nothing."""
-        keys = _as_keys(keys)
+        keys = self._as_keys(keys)
         return reshape(self._keys.find(tf.reshape(keys, [-1])), sizes_of(keys))
 
     def insert(self, keys: Value, values: Value) -> None:
@@ -258,13 +287,50 @@ class DynamicEmbedding(keras.layers.Layer):
             keys: A vector of integers or strings. Of a repeated key the last value counts.
             values: A row for each.
         """
-        keys, values = _as_keys(keys), tf.convert_to_tensor(values, dtype_hint=self.variable_dtype)
+        keys = self._as_keys(keys)
+        values = tf.convert_to_tensor(values, dtype_hint=self.variable_dtype)
         if keys.shape.rank != 1 or values.shape != (keys.shape[0], self.output_dim):
             raise ValueError(
                 f"keys has shape {keys.shape} and values has shape {values.shape}, but [n] and "
                 f"[n, {self.output_dim}] are needed."
             )
+        if self.mask_zero and not tf.reduce_all(tf.not_equal(keys, 0)):
+            raise ValueError(
+                "With mask_zero, key 0 and the empty string are padding, and take no row."
+            )
         self._keys.insert(keys, tf.cast(values, self.variable_dtype))
+
+    def remove(self, keys: Value) -> None:
+        """Erases keys, with their values, counts and optimizer state. Call it eagerly.
+
+        Their rows are free again, and the next delta of a chain removes them from a served copy.
+
+        Args:
+            keys: Integers or strings, in any shape. Those that are not known are passed over.
+        """
+        self._check_eager("remove")
+        self._keys.remove(tf.reshape(self._as_keys(keys), [-1]))
+
+    def expire(self, unseen_for: int) -> int:
+        """Removes the keys that training has not seen for a while. Call it eagerly.
+
+        Args:
+            unseen_for: How many of the last training calls, and calls of `insert`, must have passed
+                without the key. A step of a collection is one call.
+
+        Returns:
+            How many keys have lost their row.
+        """
+        self._check_eager("expire")
+        if not isinstance(unseen_for, int | np.integer) or not 0 <= unseen_for < 2**63:
+            raise ValueError(
+                f"unseen_for = {unseen_for!r}, but it must be an integer of at least 0."
+            )
+        return self._keys.remove(tf.zeros([0], tf.int64), int(unseen_for))
+
+    def _check_eager(self, method: str) -> None:
+        if not tf.executing_eagerly() or tf_names.replica_id() is not None:
+            raise RuntimeError(f"Call {method} eagerly and outside Strategy.run, as in a callback.")
 
     def carry_over(self, old: DynamicEmbedding) -> None:
         """Takes over the keys, values and counts of a layer of another capacity. Call it eagerly.
@@ -274,15 +340,16 @@ class DynamicEmbedding(keras.layers.Layer):
         Args:
             old: The layer. It stays as it is.
         """
-        for name in ("output_dim", "evict", "variable_dtype"):
+        for name in ("output_dim", "variable_dtype", "quantization_mode"):
             if getattr(old, name) != getattr(self, name):
                 raise ValueError(
                     f"{old.name} has {name} = {getattr(old, name)!r}, but {self.name} has "
                     f"{getattr(self, name)!r}. To copy only values, use insert(*old.items())."
                 )
-        if self._keys.read_words([key_maps.TIME])[0] or old.size > self.capacity:
+        needed = old._keys.rows_in_use().max(initial=-1) + 1
+        if self._keys.read_words([key_maps.TIME])[0] or needed > self.capacity:
             raise ValueError(
-                f"{self.name} must be unused and have room for the {old.size} keys of {old.name}, "
+                f"{self.name} must be unused and have room for the {needed} rows of {old.name}, "
                 f"but has {self.size} keys and a capacity of {self.capacity}."
             )
         self._keys.copy_from(old._keys)
@@ -295,12 +362,13 @@ class DynamicEmbedding(keras.layers.Layer):
     def compute_output_spec(
         self, keys: keras.KerasTensor, weights: Any = None, training: bool | None = None
     ) -> keras.KerasTensor:
+        self._note_input(keys)
         ragged = self.combiner is None and getattr(keys, "ragged", False)
         shape = self.compute_output_shape(keys.shape)
         return keras.KerasTensor(shape, dtype=self.compute_dtype, ragged=ragged)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("capacity", "output_dim", "combiner", "min_count", "evict")
+        names = ("capacity", "output_dim", "combiner", "min_count", "evict", "mask_zero")
         initializer = keras.initializers.serialize(self.embeddings_initializer)
         own = {name: getattr(self, name) for name in names}
         return super().get_config() | own | {"embeddings_initializer": initializer}

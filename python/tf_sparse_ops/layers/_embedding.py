@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,25 +9,15 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import id_checks, id_ops
 from tf_sparse_ops._geometry.sizes import plain_int
-from tf_sparse_ops._private import keras_names, tf_names, trackables
-from tf_sparse_ops._tables.table import Table, table_of
-
-
-@contextlib.contextmanager
-def sharing_table(layer: keras.layers.Embedding) -> Iterator[None]:
-    """A scope around the stock `build`. It lets our optimizers find the table that it makes."""
-    with keras_names.making_variables_now(), tf_names.creation_scope():
-        yield
-    # On parameter servers the stock lookup is used, since exact mode is refused there.
-    asynchronous = isinstance(
-        tf.distribute.get_strategy(), tf.distribute.experimental.ParameterServerStrategy
-    )
-    if layer.quantization_mode is None and not asynchronous:
-        Table(keras_names.table_weight(layer))
+from tf_sparse_ops._private import keras_names, trackables
+from tf_sparse_ops._tables.table import table_of
+from tf_sparse_ops.layers._bags import Batch, FlatBags, as_row_numbers
+from tf_sparse_ops.layers._requests import Request, answer
+from tf_sparse_ops.layers._table_layer import FixedTableLayer
 
 
 @keras.saving.register_keras_serializable(package="tf_sparse_ops")
-class Embedding(keras.layers.Embedding):
+class Embedding(FixedTableLayer):
     """`keras.layers.Embedding`, whose lookups include the steps that an exact optimizer deferred.
 
     It has the stock layer's arguments, masking and weights, and with any other optimizer it behaves
@@ -48,19 +36,13 @@ class Embedding(keras.layers.Embedding):
     """
 
     def __init__(self, input_dim: int, output_dim: int, *args: Any, **kwargs: Any) -> None:
-        keras_names.check_backend()
         super().__init__(plain_int(input_dim), plain_int(output_dim), *args, **kwargs)
 
-    def build(self, input_shape: Any = None) -> None:
-        """Creates the table."""
-        if self.built:
-            return
-        with sharing_table(self):
-            super().build(input_shape)
-
-    def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
-        """Quantizes the table, as the stock layer does."""
-        super().quantize(mode, type_check and type(self) is not Embedding, **options)
+    def _request(self, ids: Batch, weights: Batch | None, training: bool | None) -> Request:
+        bags = FlatBags.singly(ids, weights, as_row_numbers)
+        return Request(
+            self.name, self._shards(), bags, self.compute_dtype, self.input_dim, from_end=True
+        )
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any) -> Any:
@@ -83,7 +65,13 @@ class Embedding(keras.layers.Embedding):
         return tf.cast(rows, self.compute_dtype)
 
     def quantized_call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._shards()[0].gather is None and not isinstance(inputs, tf.SparseTensor):
+            return answer([self._request(inputs, None, None)])[0]
         return super().quantized_call(self._checked(inputs), *args, **kwargs)
+
+    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        self._note_input(inputs)
+        return super().compute_output_spec(inputs)
 
     def _checked(self, inputs: Any) -> Any:
         """`inputs` for the stock lookup, which under XLA would take a bad id for the nearest."""

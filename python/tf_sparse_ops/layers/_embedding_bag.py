@@ -2,50 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
+import re
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_checks, id_ops, id_padding
-from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type
-from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import plain_int
-from tf_sparse_ops._gradients.pooling import Pooling
-from tf_sparse_ops._private import keras_names, tf_names, trackables
+from tf_sparse_ops._private import keras_names, trackables
 from tf_sparse_ops._private.keras_names import Store
-from tf_sparse_ops._variables import access, replicas
-from tf_sparse_ops.layers._bags import Batch, FlatBags, check_combiner, pooled_shape
-from tf_sparse_ops.layers._embedding import sharing_table
+from tf_sparse_ops._tables import resharding
+from tf_sparse_ops._variables.pairing import Weight, checksum_of
+from tf_sparse_ops.layers._bags import Batch, FlatBags, as_row_numbers, check_combiner, pooled_shape
+from tf_sparse_ops.layers._requests import Request, Shard, answer
+from tf_sparse_ops.layers._table_layer import FixedTableLayer
 
 _NO_LORA = "A table in several shards cannot have a LoRA."
 
 
-def sum_bags(weight: keras.Variable, ids: Ids, bags: Bags) -> tf.Tensor:
-    """The weighted sum of each bag's rows of `weight`, by the fused lookup."""
-    weights, device = bags.weights, replicas.local(weight).device
-    if not ids.skips_bad_ids:
-        ids = Ids(id_checks.under_xla(ids.values, weight.shape[0], device))
-    if id_padding.is_needed(ids.values):
-        padding = id_padding.pad_ids(ids.values)
-        ids = Ids(padding.ids, skips_bad_ids=True)
-        weights = None if weights is None else id_padding.pad_values(weights, padding)
-    splits, by_bag = bags.splits, None
-    if id_padding.is_needed(splits):  # The padding is empty bags.
-        by_bag = id_padding.pad_ids(splits[1:], (None, weight.shape[1]))
-        ends = tf.pad(by_bag.ids, [[1, 0]])
-        splits = tf.where(ends < 0, tf.reduce_max(ends), ends)
-    tf_names.variable_accessed(replicas.local(weight))
-    source = access.for_reading(weight, Ids(ids.values, skips_bad_ids=True))
-    with tf.device(source.handle.device):
-        sums = Pooling(source, ids, splits).read(weights)
-    return sums if by_bag is None else id_padding.trim_values(sums, by_bag)
-
-
 @keras.saving.register_keras_serializable(package="tf_sparse_ops")
-class EmbeddingBag(keras.layers.Embedding):
+class EmbeddingBag(FixedTableLayer):
     """Looks up the ids along the last axis, which make a bag, and combines their rows into one.
 
     No tensor has a row for each id, in the lookup or in the update by one of our optimizers.
@@ -76,7 +57,6 @@ class EmbeddingBag(keras.layers.Embedding):
         shards: int = 1,
         **kwargs: Any,
     ) -> None:
-        keras_names.check_backend()
         check_combiner(combiner)
         if not isinstance(shards, int | np.integer) or not 1 <= shards <= input_dim:
             raise ValueError(f"shards = {shards!r}, but it must be from 1 to input_dim.")
@@ -115,8 +95,7 @@ class EmbeddingBag(keras.layers.Embedding):
         if self.built:
             return
         if self.shards == 1:
-            with sharing_table(self):
-                super().build(ids_shape)
+            super().build(ids_shape)
             return
         options = ("embeddings_regularizer", "embeddings_constraint", "quantization_config")
         self._parts = []
@@ -136,9 +115,9 @@ class EmbeddingBag(keras.layers.Embedding):
         self.built = True
 
     def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
-        """Quantizes the table, as the stock layer does. Lookups are then no longer fused."""
+        """Quantizes the table, as the stock layer does. Lookups in int8 stay fused."""
         if self.shards == 1:
-            super().quantize(mode, type_check and type(self) is not EmbeddingBag, **options)
+            super().quantize(mode, type_check, **options)
         elif not self.built:
             raise ValueError(f"{self.name} has no table to quantize yet. Call its build first.")
         for part in getattr(self, "_parts", []):
@@ -155,40 +134,25 @@ class EmbeddingBag(keras.layers.Embedding):
             ids: A dense tensor, or a ragged or sparse one of rank 2. In a vector, each id is a bag.
             weights: A factor for each id, in the same form. It can be differentiated too.
         """
-        flat = FlatBags.of(ids, weights, arithmetic_type(self.variable_dtype))
-        values = flat.values if flat.values.dtype.is_integer else tf.cast(flat.values, tf.int32)
-        values = id_ops.as_ids(values, "ids")
-        present = tf.not_equal(values, 0) if self.mask_zero else None
-        bags = Bags(flat.splits, flat.weights_of(present))
-        if self.shards == 1 and present is None:
-            sums = self._sum(Ids(values), bags)
-        else:
-            if not trackables.in_save_context():
-                values = id_ops.checked(values, self.input_dim)
-            if present is not None:
-                values = tf.where(present, values, -tf.ones_like(values))
-            parts = zip(getattr(self, "_parts", [self]), self._ranges(), strict=True)
-            sums = tf.add_n(
-                [
-                    part._sum(Ids(values - rows.start, skips_bad_ids=True), bags)
-                    for part, rows in parts
-                ]
-            )
-        return tf.cast(flat.combine(sums, self.combiner, present), self.compute_dtype)
+        return answer([self._request(ids, weights, None)])[0]
 
-    def _sum(self, ids: Ids, bags: Bags) -> tf.Tensor:
-        is_stock = self.lora_enabled or self.quantization_mode is not None
-        if not (is_stock or keras_names.in_stateless_scope() or trackables.in_save_context()):
-            return sum_bags(self.embeddings, ids, bags)
-        if not ids.skips_bad_ids:
-            ids = Ids(id_checks.under_xla(ids.values, self.input_dim))
-        inside = (ids.values >= 0) & (ids.values < self.input_dim)
-        # The stock lookup would count a negative id from the end.
-        spare = tf.constant(0 if ids.skips_bad_ids else self.input_dim, ids.values.dtype)
-        look_up = super().call if self.quantization_mode is None else super().quantized_call
-        rows = look_up(tf.where(inside, ids.values, spare))
-        rows = tf.cast(rows, arithmetic_type(self.variable_dtype))
-        return bags.sum_rows(tf.where(inside[:, None], rows, tf.zeros((), rows.dtype)), ids.values)
+    def _request(self, ids: Batch, weights: Batch | None, training: bool | None) -> Request:
+        bags = FlatBags.of(ids, weights, arithmetic_type(self.variable_dtype), as_row_numbers)
+        return Request(
+            self.name,
+            self._shards(),
+            bags,
+            self.compute_dtype,
+            self.input_dim,
+            self.combiner,
+            self.mask_zero,
+        )
+
+    def _shards(self) -> list[Shard]:
+        if self.shards == 1:
+            return super()._shards()
+        parts = zip(self._parts, self._ranges(), strict=True)
+        return [dataclasses.replace(part._shards()[0], first_id=ids.start) for part, ids in parts]
 
     def compute_mask(self, ids: Batch, mask: Any = None) -> None:
         """Every bag has a result, so nothing is masked."""
@@ -197,6 +161,7 @@ class EmbeddingBag(keras.layers.Embedding):
         return pooled_shape(tuple(ids_shape), self.output_dim)
 
     def compute_output_spec(self, ids: keras.KerasTensor, weights: Any = None) -> keras.KerasTensor:
+        self._note_input(ids)
         return keras.KerasTensor(self.compute_output_shape(ids.shape), dtype=self.compute_dtype)
 
     def save_own_variables(self, store: Store) -> None:
@@ -204,8 +169,55 @@ class EmbeddingBag(keras.layers.Embedding):
             super().save_own_variables(store)
 
     def load_own_variables(self, store: Store) -> None:
-        if self.shards == 1:
+        if vars(self).pop("_is_loaded", False):  # The layer that this is a shard of has done that.
+            return
+        entries = _entries_of_shards(store)
+        if len(entries) not in (0, self.shards) and self.built:
+            self._reshard(store, entries)
+        elif self.shards == 1:
             super().load_own_variables(store)
+
+    def _reshard(self, store: Store, entries: list[str]) -> None:
+        """Loads the shards that `store` has at `entries`."""
+
+        def read(entry: str, number: int = 0) -> np.ndarray:
+            return np.asarray(store.get(entry)[str(number)])
+
+        def described(shard: int, values: np.ndarray) -> Weight:
+            path = f"{self.path}/{f'shard_{shard}/' * (len(entries) > 1)}embeddings"
+            return Weight(path, values.shape, checksum_of(tf.constant(values)))
+
+        live = [shard.storage.weights for shard in self._shards()]
+        saved = [described(shard, read(entry)) for shard, entry in enumerate(entries)]
+        shape = (sum(one.shape[0] for one in saved), *saved[0].shape[1:])
+        if (
+            shape != (self.input_dim, self.output_dim)
+            or self.lora_enabled
+            or len(store.get(entries[0]).keys()) != len(live[0])
+        ):
+            raise ValueError(
+                f"{self.name} cannot load a table of shape {shape} from {len(entries)} shards. For "
+                "that, its sizes and quantization must be the saved ones, and it can have no LoRA."
+            )
+        change = resharding.Resharding(saved, [weights[0] for weights in live])
+        for shard, weights in enumerate(live):
+            for number, weight in enumerate(weights):
+                weight.assign(
+                    change.rows([functools.partial(read, x, number) for x in entries], shard)
+                )
+        resharding.OF_FILE.setdefault(store, []).append(change)
+        for part in getattr(self, "_parts", []):
+            vars(part)["_is_loaded"] = True
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint asks for each of its edges. It would pass over a table in other shards."""
+        own = {"_embeddings"} if self.shards == 1 else {f"shard_{i}" for i in range(self.shards)}
+        if re.fullmatch(r"_embeddings|shard_\d+", name) and name not in own:
+            raise ValueError(
+                f"The checkpoint has the table of {self.name} in another number of shards than "
+                f"{self.shards}. To change that number, go through save_weights and load_weights."
+            )
+        return super()._lookup_dependency(name, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | {"combiner": self.combiner, "shards": self.shards}
@@ -213,6 +225,17 @@ class EmbeddingBag(keras.layers.Embedding):
             own = part.get_config()
             config |= {name: own[name] for name in own.keys() & {"dtype", "quantization_config"}}
         return config
+
+
+def _entries_of_shards(store: Store) -> list[str]:
+    """Where a Keras file has each shard of the layer whose entry `store` is at."""
+    path = keras_names.entry_path(store)
+    if path is None or len(store.keys()):
+        return [] if path is None else [path]
+    names = (f"{path}/_parts/embedding_bag{f'_{i}' * (i > 0)}" for i in itertools.count())
+    entries = list(itertools.takewhile(lambda name: len(store.get(name).keys()), names))
+    store.get(path)
+    return entries
 
 
 def _reseeded(initializer: keras.Initializer, number: int) -> keras.Initializer:

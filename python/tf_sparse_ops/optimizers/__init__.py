@@ -14,6 +14,7 @@ from tf_sparse_ops.optimizers._family import (
 )
 from tf_sparse_ops.optimizers._loss_scale import LossScaleOptimizer
 from tf_sparse_ops.optimizers._slice_optimizer import SliceOptimizer
+from tf_sparse_ops.optimizers._split_optimizer import SplitOptimizer
 
 __all__ = [
     "SGD",
@@ -30,4 +31,5 @@ __all__ = [
     "RMSprop",
     "RowwiseAdagrad",
     "SliceOptimizer",
+    "SplitOptimizer",
 ]

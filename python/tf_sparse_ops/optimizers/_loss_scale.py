@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import assertions
 from tf_sparse_ops._backends.dtypes import to_reals
+from tf_sparse_ops._gradients import stand_ins
+from tf_sparse_ops._gradients.forms import Bagged
 from tf_sparse_ops._private import keras_names, model_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import Store
@@ -88,6 +90,27 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         with after_checks(self, checks, variables or model_names.built_for(self)):
             super().apply(grads, variables)
 
+    def _stateful_handle_finite_grads(
+        self, grads: Sequence[TapeGradient | None], variables: Sequence[AnyVariable] | None
+    ) -> None:
+        """As in Keras, but the gradient of a table keeps its one row for each bag."""
+        scale = tf.convert_to_tensor(self.dynamic_scale)
+
+        def unscaled(grad: TapeGradient | None, variable: AnyVariable) -> TapeGradient | None:
+            if grad is None or self._overwrite_variable_with_gradient(variable):
+                return grad
+            if isinstance(grad, tf.IndexedSlices) and isinstance(
+                stand_ins.form_behind(grad), Bagged
+            ):
+                return stand_ins.scaled(grad, lambda x: x / tf.cast(scale, x.dtype))
+            return keras.ops.divide(grad, scale)
+
+        own = map(unscaled, grads, variables or model_names.built_for(self))
+        self.inner_optimizer.apply(list(own), variables)
+        grows = tf.equal(self.step_counter, self.dynamic_growth_steps - 1)
+        self.dynamic_scale.assign(tf.where(grows, 2 * scale, scale))
+        self.step_counter.assign((self.step_counter + 1) * tf.cast(~grows, self.step_counter.dtype))
+
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Multiplies by the scale."""
         return keras.ops.multiply(loss, self.dynamic_scale)
@@ -102,7 +125,8 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
         def values(grad: TapeGradient | None) -> tf.Tensor | None:
             if isinstance(grad, tf.IndexedSlices):
-                return values(grad.values)
+                form = stand_ins.form_behind(grad)
+                return form.probes() if isinstance(form, Bagged) else values(grad.values)
             return None if grad is None else to_reals(tf.convert_to_tensor(grad))
 
         finite = super().check_finite([values(grad) for grad in grads])

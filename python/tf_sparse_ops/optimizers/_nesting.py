@@ -25,7 +25,7 @@ def nested(optimizer: Optimizer, part: AnyVariable | None = None) -> list[Optimi
         if not versions.is_multi_optimizer(one):
             waiting += filter(None, [getattr(one, "inner_optimizer", None)])
         elif part is None:
-            waiting += one.optimizers
+            waiting += keras_names.choices_of(one)
         else:
             waiting.append(keras_names.choice_of(one, part if is_cut else weight_of(part)))
     return found

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import assertions, backend_for
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._private import keras_names, tf_names, trackables, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._private.keras_names import label
-from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.pairing import Weight
 from tf_sparse_ops.optimizers._base import FusedOptimizer, inherit_exclusions, register
-from tf_sparse_ops.optimizers._nesting import innermost, nested
+from tf_sparse_ops.optimizers._delegating import Delegating, Gradients, apply_unless_failed
+from tf_sparse_ops.optimizers._nesting import innermost
 from tf_sparse_ops.optimizers._saving.continuing import keeper_of
 from tf_sparse_ops.optimizers._saving.keeping import KeepsState
 from tf_sparse_ops.optimizers._slices.float32 import Copies
@@ -31,7 +30,7 @@ from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 
 @register
-class SliceOptimizer(Wrapper, KeepsState):
+class SliceOptimizer(Wrapper, Delegating):
     """Trains only `slices` of the weights that they view.
 
     The model stays stock, so it can be loaded and served without this package. A float16 or
@@ -82,11 +81,8 @@ class SliceOptimizer(Wrapper, KeepsState):
         is_enough = self._plan.others == "freeze" and set(map(id, saved)) <= set(map(id, trainable))
         return trainable if is_enough else saved
 
-    def _build(self, variables: list[AnyVariable]) -> None:
+    def _build_inner(self, variables: list[AnyVariable]) -> None:
         inner = self.inner_optimizer
-        self._plan.before_build = [
-            (one, len(one._variables)) for one in nested(self) if not one.built
-        ]
         plan = self._plan = self._plan.for_weights(variables)
         plan.make_copies(
             lambda values, name: self.add_variable(
@@ -105,26 +101,12 @@ class SliceOptimizer(Wrapper, KeepsState):
     def _track_choices(self) -> None:
         """A checkpoint does not follow a `MultiOptimizer` to the optimizers in it."""
         if versions.is_multi_optimizer(self.inner_optimizer):
-            for number, one in enumerate(self.inner_optimizer.optimizers):
+            for number, one in enumerate(keras_names.choices_of(self.inner_optimizer)):
                 trackables.track(self, f"inner_{number}", one)
 
     def _unbuild(self) -> None:
-        for one, count in self._plan.before_build:
-            if one is not self and isinstance(one, KeepsState):
-                one._unbuild()
-            else:
-                keras_names.OptimizerState(one).unbuild(count)
+        super()._unbuild()
         self._plan = dataclasses.replace(self._plan, weights=[], trained=[], copies=Copies())
-
-    def _restored(self) -> None:
-        for one in innermost(self):
-            if isinstance(one, KeepsState):
-                one._restored()
-
-    def _renamed(self, saved_paths: Mapping[str, str]) -> None:
-        for one in innermost(self):
-            if isinstance(one, KeepsState):
-                one._renamed(saved_paths)
 
     def _reset(self, variable: AnyVariable, rows: Ids) -> None:
         inner = keeper_of(self.inner_optimizer, variable)
@@ -141,20 +123,12 @@ class SliceOptimizer(Wrapper, KeepsState):
         parts, variables, checks = self._cut(grads, trainable_variables)
         copies = self._plan.copies
 
-        def update(parts: Sequence[TapeGradient | None]) -> None:
+        def update(parts: Gradients, variables: Sequence[AnyVariable]) -> None:
             with copies.updating():
                 self.inner_optimizer.apply(*copies.widened(parts, variables))
 
-        def update_in_branch() -> None:  # Keras needs gradients of the graph that it runs in.
-            update([None if part is None else tf.identity(part) for part in parts])
-
         with after_checks(self, checks, variables):
-            failed = assertions.failure()
-            if failed is None or all(isinstance(one, FusedOptimizer) for one in innermost(self)):
-                update(parts)
-            else:  # A stock optimizer would not look whether a check has failed.
-                places = list(map(access.place_of, variables))
-                backend_for().run_if(~failed, update_in_branch, places)
+            apply_unless_failed(self.inner_optimizer, update, parts, variables)
 
     def _cut(
         self, grads: Sequence[TapeGradient | None], weights: Sequence[AnyVariable] | None

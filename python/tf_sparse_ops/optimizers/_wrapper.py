@@ -55,7 +55,7 @@ class Wrapper(keras.optimizers.Optimizer, Continues):
                     self.__dict__.pop(option, None)
         elif versions.is_multi_optimizer(holder) and name != "loss_scale_factor":
             raise AttributeError(
-                f"A MultiOptimizer would ignore {name}. Set it on each of its optimizers."
+                f"A {type(holder).__name__} would ignore {name}. Set it on each of its optimizers."
             )
         else:
             setattr(holder, name, value)

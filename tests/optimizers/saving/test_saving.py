@@ -245,3 +245,14 @@ def test_a_model_whose_layer_was_frozen_after_training_loads_with_a_warning(tmp_
     with pytest.warns(UserWarning, match="starts afresh"):
         loaded = keras.models.load_model(tmp_path / "model.keras")
     assert_same_weights(loaded, model, "lazy")
+
+
+@pytest.mark.skipif(support.KERAS_3_12, reason="It cannot read the configs of a later Keras.")
+@pytest.mark.parametrize("name", ["model", "int8"])
+def test_a_stored_table_with_a_freed_row_opens(name):
+    (layer,) = keras.models.load_model(SAVED / "3" / "freed" / f"{name}.keras").layers
+    keys, values = layer.items()
+    assert keys.tolist() == saved_keys.KEYS[[0, 2, 3]].tolist()
+    assert_close(values, [[0, 1], [4, 5], [6, 7]], 0.01)
+    layer.insert([9], [[1.0, 1.0]])  # The freed row is still held back, so a key is evicted.
+    assert layer.items()[0].tolist() == [saved_keys.KEYS[0], 9, saved_keys.KEYS[3]]

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import composed, id_padding, key_maps, linear
-from tf_sparse_ops._backends.bags import Bags
-from tf_sparse_ops._backends.dtypes import from_reals, to_reals, widen
+from tf_sparse_ops._backends import composed, id_ops, id_padding, key_maps, linear
+from tf_sparse_ops._backends.bags import BagGradient, Bags
+from tf_sparse_ops._backends.dtypes import float64, from_reals, to_reals, widen
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
 from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
+from tf_sparse_ops._backends.lookups import Found, Lookup
 from tf_sparse_ops._backends.portable import ordering, windows
 from tf_sparse_ops._backends.updates import Update
 from tf_sparse_ops._backends.views import Ids, View
@@ -29,6 +31,8 @@ _NO_KEY_KERNELS = (
 
 class Portable(Backend):
     """Needs none of our compiled code. It works only in a function that XLA compiles."""
+
+    has_gradients = False
 
     def gather(self, tensor: tf.Tensor, region: Region) -> tf.Tensor:
         return windows.gather(tensor, region)
@@ -89,8 +93,26 @@ class Portable(Backend):
     def sum_bags(self, table: tf.Tensor, ids: Ids, bags: Bags, source: View) -> tf.Tensor:
         return ordering.note_read(source, bags.sum_rows(self._rows(table, ids, source), ids.values))
 
-    def read_bags(self, view: View, ids: Ids, bags: Bags) -> None:
-        return None
+    def look_up(self, lookups: Sequence[Lookup]) -> list[Found]:
+        return [one.compose(functools.partial(self._sum_rows, one)) for one in lookups]
+
+    def _sum_rows(self, lookup: Lookup, rows: Ids, bags: Bags) -> tf.Tensor:
+        source = lookup.table
+        table = source.read_parent() if lookup.values is None else lookup.values
+        if lookup.scales is None:
+            return self.sum_bags(table, rows, bags, source)
+        codes = tf.cast(self._rows(table, rows, source), tf.float32)
+        scales = tf.cast(self.read(lookup.scales.at(rows)), tf.float32)
+        return bags.sum_rows(tf.math.divide_no_nan(codes, scales[:, None]), rows.values)
+
+    def bag_norms(self, gradients: Sequence[BagGradient]) -> list[tf.Tensor]:
+        def squares(values: tf.Tensor, ids: tf.Tensor, bags: Bags, size: int) -> tf.Tensor:
+            inside = ((ids >= 0) & (ids < size))[:, None]
+            rows = widen(bags.to_rows(values, ids))
+            rows = tf.where(inside, rows, tf.zeros((), rows.dtype))
+            return float64(tf.reduce_sum(id_ops.sum_repeats(rows, ids, 0, to_all=False) ** 2))
+
+        return [squares(*one) for one in gradients]
 
     def dot_bags(
         self, table: tf.Tensor, ids: Ids, bags: Bags, values: tf.Tensor, source: View
@@ -117,7 +139,7 @@ class Portable(Backend):
         raise NotImplementedError(_NO_KEY_KERNELS)
 
     def read_between_writes(
-        self, count: View, read: Callable[[], list[tf.Tensor]]
+        self, counts: Sequence[View], read: Callable[[], list[tf.Tensor]]
     ) -> list[tf.Tensor]:
         return read()  # A compiled function takes all of its variables at one moment.
 

@@ -59,8 +59,11 @@ class Accumulation(Feature):
     def _update(self, step: Step) -> None:
         count, unused = self.optimizer.gradient_accumulation_steps, dict(self._sums)
         folds = [partial(unused.pop(one.trained).fold, one.gradient, count) for one in step.inputs]
-        norms = [partial(fold, Gradient.squared_norm, clear=False) for fold in folds]
-        clips = clippers(self.optimizer, norms)
+
+        def norms() -> list[tf.Tensor]:
+            return [fold(Gradient.squared_norm, clear=False) for fold in folds]
+
+        clips = clippers(self.optimizer, norms, len(folds))
         with step.updating() as write:
 
             def write_part(one: inputs.Input, clip: Transform, part: Gradient) -> float:

@@ -6,8 +6,13 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from tf_sparse_ops._backends import backend_for
+from tf_sparse_ops._backends.bags import BagGradient
 from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, widen
+from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._gradients.forms import Bagged, Gradient
 from tf_sparse_ops._private.aliases import Optimizer, Transform
+from tf_sparse_ops._variables import access
 from tf_sparse_ops.optimizers._step.step import Feature, Step
 
 
@@ -19,11 +24,30 @@ class Clipping(Feature):
         if optimizer.loss_scale_factor is not None:
             for one in step.inputs:
                 one.gradient = one.gradient.map(lambda x: widen(x) / optimizer.loss_scale_factor)
-        if step.inputs and _limit(optimizer) and not optimizer.gradient_accumulation_steps:
-            sums = [one.gradient.summed() for one in step.inputs]
-            clips = clippers(optimizer, [total.squared_norm for total in sums])
-            for one, total, clip in zip(step.inputs, sums, clips, strict=True):
-                one.gradient = total.map(clip)
+        option, limit = _limit(optimizer) or (None, 0.0)
+        if option is None or not step.inputs or optimizer.gradient_accumulation_steps:
+            return
+        if option == "clipvalue":
+            for one in step.inputs:
+                one.gradient = one.gradient.clipped(limit)
+            return
+        places = [access.place_of(one.trained.variable) for one in step.inputs]
+        gradients, norms = with_norms([one.gradient for one in step.inputs], places)
+        clips = clippers(optimizer, lambda: norms, len(norms))
+        for one, gradient, clip in zip(step.inputs, gradients, clips, strict=True):
+            one.gradient = gradient.map(clip)
+
+
+def with_norms(
+    gradients: Sequence[Gradient], places: Sequence[View]
+) -> tuple[list[Gradient], list[tf.Tensor]]:
+    """The gradients for `places`, in a form that can be scaled, and their squared norms."""
+    bagged = {i: one for i, one in enumerate(gradients) if isinstance(one, Bagged)}
+    backend = backend_for(*(places[i] for i in bagged))
+    described = [BagGradient(x.values, x.ids.values, x.bags, x.size) for x in bagged.values()]
+    known = dict(zip(bagged, backend.bag_norms(described) if bagged else (), strict=True))
+    forms = [bagged.get(i) or one.summed() for i, one in enumerate(gradients)]
+    return forms, [known[i] if i in known else one.squared_norm() for i, one in enumerate(forms)]
 
 
 def _limit(optimizer: Optimizer) -> tuple[str, float] | None:
@@ -34,20 +58,28 @@ def _limit(optimizer: Optimizer) -> tuple[str, float] | None:
     return next(((name, limit) for name, limit in limits if limit and limit > 0), None)
 
 
-def clippers(optimizer: Optimizer, norms: Sequence[Callable[[], tf.Tensor]]) -> list[Transform]:
-    """How to clip each gradient. `norms` compute the squared norms, if those are needed."""
+def clippers(
+    optimizer: Optimizer, norms: Callable[[], Sequence[tf.Tensor]], count: int
+) -> list[Transform]:
+    """How to clip each of `count` gradients. `norms` computes their squared norms, if need be."""
     option, limit = _limit(optimizer) or (None, 0.0)
-
-    def scale_by(factor: tf.Tensor) -> Transform:
-        return lambda x: widen(x) * tf.cast(factor, arithmetic_type(x.dtype))
-
-    def factor(squares: tf.Tensor) -> tf.Tensor:
-        return float64(limit) / tf.maximum(tf.sqrt(squares), float64(limit))
-
     if option == "clipnorm":
-        return [scale_by(factor(norm())) for norm in norms]
+        return [_scale_by(_factor(squares, limit)) for squares in norms()]
     if option == "global_clipnorm":
-        total = tf.add_n([norm() for norm in norms])
-        # As in Keras, a norm that is not finite makes every gradient NaN.
-        return [scale_by(factor(total) + (total - total))] * len(norms)
-    return [lambda x: tf.clip_by_value(widen(x), -limit, limit) if option else x] * len(norms)
+        return [global_clipper(norms(), limit)] * count
+    return [lambda x: tf.clip_by_value(widen(x), -limit, limit) if option else x] * count
+
+
+def global_clipper(norms: Sequence[tf.Tensor], limit: float) -> Transform:
+    """How to scale gradients with these squared norms, so that all together keep to `limit`."""
+    total = tf.add_n(list(norms))
+    # As in Keras, a norm that is not finite makes every gradient NaN.
+    return _scale_by(_factor(total, limit) + (total - total))
+
+
+def _factor(squares: tf.Tensor, limit: float) -> tf.Tensor:
+    return float64(limit) / tf.maximum(tf.sqrt(squares), float64(limit))
+
+
+def _scale_by(factor: tf.Tensor) -> Transform:
+    return lambda x: widen(x) * tf.cast(factor, arithmetic_type(x.dtype))

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import id_ops
 from tf_sparse_ops._backends.views import Ids
-from tf_sparse_ops._private import model_names, tf_names
+from tf_sparse_ops._private import model_names, tf_names, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
-from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._private.keras_names import OptimizerState, label
 from tf_sparse_ops._variables.core import moving_of, weight_of
-from tf_sparse_ops.optimizers._nesting import nested, plan_of
+from tf_sparse_ops.optimizers._nesting import innermost, nested, plan_of
 from tf_sparse_ops.optimizers._saving import carrying
 from tf_sparse_ops.optimizers._saving.carrying import Replacement
 from tf_sparse_ops.optimizers._saving.keeping import KeepsState
@@ -68,7 +68,19 @@ class Continues:
             if any(weight_of(weight) is not weight for weight in weights):
                 raise ValueError(f"{old.name} trains slices, so build {self.name} first.")
             self.build([successors.get(tf_names.unique_id(w), w) for w in weights])
-        carrying.carry_over(carrying.Side(self), carrying.Side(old), replaced, axis)
+        for new, former in _pairs_of(self, old):
+            own = replaced if new is self else [x for x in replaced if new in nested(self, x[1])]
+            carrying.carry_over(carrying.Side(new), carrying.Side(former), own, axis)
+        if versions.is_multi_optimizer(self):
+            OptimizerState(self).calls.assign(OptimizerState(old).calls)
+
+
+def _pairs_of(new: Optimizer, old: Optimizer) -> list[tuple[Optimizer, Optimizer]]:
+    """Which takes over from which. Of two `SplitOptimizer`s, those are the ones inside them."""
+    if not versions.is_multi_optimizer(new) or type(old) is not type(new):
+        return [(new, old)]
+    pairs = zip(innermost(new), innermost(old), strict=True)
+    return [(one, former) for one, former in pairs if one.built and former.built]
 
 
 def keeper_of(optimizer: Optimizer, variable: AnyVariable) -> KeepsState:

@@ -19,6 +19,7 @@ from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._variables.core import SliceCore
 from tf_sparse_ops._variables.pairing import pair
 from tf_sparse_ops.optimizers._saving.manifest import OPTIONAL, Manifest, describe
+from tf_sparse_ops.optimizers._saving.resizing import resized
 
 _REGIONS = "regions"
 _MANIFEST = "manifest"
@@ -140,9 +141,13 @@ class SavedState:
         dataclasses.replace(self._waiting, values=values).write(store)
 
     @contextlib.contextmanager
-    def loading(self, store: Store) -> Iterator[None]:
+    def loading(self, store: Store, model: keras.Model | None) -> Iterator[None]:
         """Undoes `save`. Unless the optimizer is built by the end, the state waits in memory."""
         saved = _Saved.read(store)
+        if model is not None and saved.manifest is not None and saved.weights_are_loaded:
+            saved.manifest, saved.values = resized(
+                saved.manifest, saved.values, store, model.weights
+            )
         self._waiting, self._early, self._will_be_skipped = None, [], False
         (self._load if self._optimizer.built else self._wait)(saved)
         try:

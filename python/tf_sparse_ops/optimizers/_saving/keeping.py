@@ -43,6 +43,7 @@ class _Records:
         on_restore: Goes on with a restore when that gives the optimizer its counter.
         files: Loads and saves the state in Keras files.
         load_of_state: The load of a Keras file that last brought state.
+        built_here: The optimizers that its `build` has built, and how many variables each had.
     """
 
     files: SavedState
@@ -53,6 +54,7 @@ class _Records:
     migration: Migration = dataclasses.field(default_factory=lambda: Migration({}))
     on_restore: pending.Work | None = None
     load_of_state: keras_names.Load | None = None
+    built_here: Sequence[tuple[keras.optimizers.Optimizer, int]] = ()
 
 
 class KeepsState(keras.optimizers.Optimizer):
@@ -187,7 +189,7 @@ class KeepsState(keras.optimizers.Optimizer):
         for one in innermost(self):
             if isinstance(one, KeepsState):
                 one._records.load_of_state = load
-        with records.files.loading(store):
+        with records.files.loading(store, model):
             if model is not None and records.files.is_waiting:
                 is_alone = innermost(self) == innermost(getattr(model, "optimizer", self))
                 if found := records.files.find_weights(model, is_alone=is_alone):

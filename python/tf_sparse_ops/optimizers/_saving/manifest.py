@@ -6,12 +6,10 @@ import collections
 import dataclasses
 import json
 import re
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
@@ -19,13 +17,12 @@ from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.core import weight_of
-from tf_sparse_ops._variables.pairing import Weight, pair
+from tf_sparse_ops._variables.pairing import Weight, checksum_of, pair
 from tf_sparse_ops.optimizers._features import FEATURES
 from tf_sparse_ops.optimizers._slices.float32 import COPY
 from tf_sparse_ops.optimizers._step.trained import slot_prefix
 
 FORMAT = 3
-_SAMPLE = 4096  # How many values of a weight its checksum covers.
 # How the names end of the variables that a file may lack, as a stock optimizer's does.
 OPTIONAL = (COPY, *(name for feature in FEATURES for name in feature.optional))
 
@@ -39,8 +36,7 @@ def describe(weight: AnyVariable, *, with_values: bool) -> Weight:
     # A lookup changes a table with keys even before the first step, but never its sample.
     source, checksum = keys.sample if (keys := keys_of(weight)) else weight, None
     if with_values:
-        values = tf.reshape(access.for_reading(source).read_parent(), [-1])
-        checksum = zlib.crc32(values[:: len(values) // _SAMPLE + 1].numpy().tobytes())
+        checksum = checksum_of(access.for_reading(source).read_parent())
     return Weight(label(weight), weight.shape, checksum)
 
 

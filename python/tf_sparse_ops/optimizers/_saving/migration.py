@@ -1,4 +1,7 @@
-"""Lets a checkpoint of format 1 or 2 restore where the variables of today's optimizers differ."""
+"""Lets a checkpoint restore where its variables differ from the optimizer's.
+
+They do so in formats 1 and 2, and for a table that is restored into another capacity.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,28 @@ import dataclasses
 import numpy as np
 
 from tf_sparse_ops._private.aliases import Optimizer
-from tf_sparse_ops._private.keras_names import STATE_EDGE
+from tf_sparse_ops._private.keras_names import STATE_EDGE, WEIGHTS_EDGE, label
 from tf_sparse_ops._private.trackables import SavedObject
+from tf_sparse_ops._tables.resizing import Resizing
+from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops.optimizers._features.changes import STAMPS
+from tf_sparse_ops.optimizers._saving.manifest import OPTIONAL, Manifest
 
 
 @dataclasses.dataclass
 class Migration:
-    """The values that a restore cannot write itself, by their place among the inner variables."""
+    """The values that a restore cannot write itself.
+
+    Attributes:
+        narrow_slots: 16-bit slots, by their place among the inner optimizer's variables.
+        resizings: Where the rows go of each table that gets another capacity, by its place among
+            the optimizer's weights.
+        by_row: The variables that may be for those tables, by their place.
+    """
 
     narrow_slots: dict[int, np.ndarray]
+    resizings: dict[int, Resizing] = dataclasses.field(default_factory=dict)
+    by_row: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def prepare(saved: SavedObject) -> Migration:
@@ -31,10 +46,44 @@ class Migration:
             if variable.name and variable.dtype.is_floating and variable.dtype.size == 2:
                 narrow[place] = variable.read()
                 variable.skip()
-        return Migration(narrow)
+        resizings, by_row = _resizings(saved), {}
+        lengths = {(one.old.capacity + more,) for one in resizings.values() for more in (0, 2)}
+        for place, variable in enumerate(saved.list_at(STATE_EDGE) if resizings else []):
+            if variable.name and variable.shape[:1] in lengths:  # Row hashes have two more.
+                by_row[place] = variable.read()
+                variable.skip()
+        return Migration(narrow, resizings, by_row)
 
     def finish(self, optimizer: Optimizer) -> None:
         """Writes those values, once `optimizer` is built."""
         for place, values in self.narrow_slots.items():
             optimizer.variables[place].assign(values.astype(np.float32))
-        self.narrow_slots = {}
+        variables = optimizer.variables
+        labels = (
+            Manifest.of(variables, optimizer._targets, with_values=False).labels
+            if self.by_row
+            else []
+        )
+        for place, values in self.by_row.items():
+            part, variable = labels[place][0], variables[place]
+            if part is None or part[0] not in self.resizings:
+                variable.assign(values)
+            elif not variable.name.endswith(OPTIONAL):
+                variable.assign(self.resizings[part[0]].rows(values))
+        if self.by_row:
+            optimizer._restored()
+        self.narrow_slots, self.by_row = {}, {}
+
+
+def _resizings(saved: SavedObject) -> dict[int, Resizing]:
+    """Raises, before anything is written, if a table is too small for its saved keys."""
+    if not any(weight.name.endswith("embeddings") for weight in saved.list_at(WEIGHTS_EDGE)):
+        return {}
+    matches, found = saved.matches_outside_optimizers() | saved.matches_so_far(), {}
+    numbers = {id(live): number for number, live in matches.items()}
+    for place, weight in enumerate(saved.list_at(WEIGHTS_EDGE)):
+        keys = keys_of(matches[weight.number]) if weight.number in matches else None
+        if keys and id(keys.words) in numbers and weight.shape[0] != keys.layout.capacity:
+            words = dataclasses.replace(saved, number=numbers[id(keys.words)]).read()
+            found[place] = Resizing.of(words, weight.shape[0], keys.layout, label(keys.table))
+    return found

@@ -14,7 +14,7 @@ from tf_sparse_ops._geometry.overlaps import RegionIndex
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._gradients import stand_ins, terms
 from tf_sparse_ops._private import tf_names
-from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
+from tf_sparse_ops._private.aliases import AnyVariable, TapeGradient
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._variables.core import moving_of, weight_of
@@ -27,7 +27,8 @@ from tf_sparse_ops.optimizers._slices.float32 import Copies, MakeVariable, needs
 
 QUANTIZE_LAST = (
     "Train a model that is not quantized. To serve it, load the delta into the float or bfloat16 "
-    'base, and then call quantize. See "Quantized models" in docs/fine-tuning.md.'
+    "base, and then call quantize. Only the tables of our layers take a delta in int8. See "
+    '"Quantized models" in docs/fine-tuning.md.'
 )
 # The gradients of what is trained, what that is, and ops that raise for a bad gradient.
 Cut = tuple[list[TapeGradient | None], list[AnyVariable], list[tf.Tensor]]
@@ -52,7 +53,6 @@ class Plan:
         weights: What `build` was given.
         trained: The slices and whole weights that are trained.
         copies: The float32 copies of some of those.
-        before_build: Each optimizer that `build` has built, with its number of variables before.
         by_weight: The slices of each weight, by the weight's `unique_id`.
     """
 
@@ -62,7 +62,6 @@ class Plan:
     weights: list[AnyVariable] = dataclasses.field(default_factory=list)
     trained: list[AnyVariable] = dataclasses.field(default_factory=list)
     copies: Copies = dataclasses.field(default_factory=Copies)
-    before_build: list[tuple[Optimizer, int]] = dataclasses.field(default_factory=list)
     by_weight: dict[str, list[SliceVariable]] = dataclasses.field(default_factory=dict)
 
     @staticmethod

@@ -1,0 +1,105 @@
+"""What our embedding layers share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._tables.storage import Storage
+from tf_sparse_ops._tables.table import Table, table_of
+from tf_sparse_ops.layers._bags import Batch
+from tf_sparse_ops.layers._requests import Request, Shard
+
+
+class TableUser(keras.Layer):
+    """A layer that works only on TensorFlow, and only in a model of Keras 3."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        keras_names.check_backend()
+        super().__init__(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if keras_names.is_called_by_tf_keras((args, kwargs)):
+            raise TypeError(
+                f"{self.name} is a layer of Keras 3, so a model of tf_keras would neither train "
+                "nor save its table. There, use tf_keras.layers.Embedding with "
+                "tso.compat.LazyAdam. docs/migration.md shows how."
+            )
+        return super().__call__(*args, **kwargs)
+
+
+class TableLayer(TableUser):
+    """A layer with one table, whose lookup a collection can make together with others."""
+
+    def _request(self, ids: Batch, weights: Batch | None, training: bool | None) -> Request:
+        """What a call with these arguments asks for."""
+        raise NotImplementedError
+
+    def _shards(self) -> list[Shard]:
+        """The table of the built layer."""
+        raise NotImplementedError
+
+    def _check_can_quantize(self, mode: str | None) -> None:
+        """Raises for a mode that only some of our layers have."""
+
+    @property
+    def _is_quantized_table(self) -> bool:
+        return any(tf.as_dtype(shard.storage.weight.dtype).is_integer for shard in self._shards())
+
+    def _note_input(self, ids: keras.KerasTensor) -> None:
+        """Turns off Keras's XLA for ragged or sparse ids. It would compile anew for each batch."""
+        if getattr(ids, "ragged", False) or getattr(ids, "sparse", False):
+            self.supports_jit = False
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = dict(super()._trackable_children(save_type, **kwargs))
+        if save_type == "savedmodel" and self.built:  # A traced lookup may have captured these.
+            for number, shard in enumerate(self._shards()):
+                if shard.storage.replacements is not None:
+                    children[f"replacements_{number}"] = shard.storage.replacements
+        return children
+
+
+class FixedTableLayer(TableLayer, keras.layers.Embedding):
+    """The stock layer, with a table that our optimizers and lookups can find."""
+
+    @contextlib.contextmanager
+    def _sharing_table(self) -> Iterator[None]:
+        """A scope around a stock method that makes the table's weights."""
+        with keras_names.making_variables_now(), tf_names.creation_scope():
+            yield
+        weight = keras_names.table_weight(self)
+        # On parameter servers the stock lookup is used, since exact mode is refused there.
+        servers = tf.distribute.experimental.ParameterServerStrategy
+        if self.quantization_mode == "int8":
+            Table(Storage(weight, self.embeddings_scale))
+        elif self.quantization_mode is None and not isinstance(
+            tf.distribute.get_strategy(), servers
+        ):
+            Table(Storage(weight))
+
+    def build(self, input_shape: Any = None) -> None:
+        """Creates the table."""
+        if not self.built:
+            with self._sharing_table():
+                keras.layers.Embedding.build(self, input_shape)
+
+    def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
+        """Quantizes the table, as the stock layer does. Lookups in int8 stay fused."""
+        is_subclass = not type(self).__module__.startswith(__package__)
+        with self._sharing_table(), keras_names.under_own_path(self):
+            super().quantize(mode, type_check and is_subclass, **options)
+
+    def _shards(self) -> list[Shard]:
+        weight, stock = keras_names.table_weight(self), keras.layers.Embedding
+        table = table_of(weight)
+        storage = Storage(weight) if table is None else table.storage
+        if self.lora_enabled or (self.quantization_mode is not None and storage.scales is None):
+            call = stock.call if self.quantization_mode is None else stock.quantized_call
+            return [Shard(storage, gather=lambda rows: call(self, rows))]
+        return [Shard(storage)]
