@@ -71,7 +71,7 @@ def with_option(work: Tables, name: str) -> Contender:
         for batch in batches:
             plain.run(*batch)
 
-    return dataclasses.replace(plain, agrees_for=0, run_several=several)
+    return dataclasses.replace(plain, movement=None, run_several=several)
 
 
 def _model(work: Tables, *, together: bool, xla: bool) -> keras.Model:
@@ -101,12 +101,17 @@ def first_step(work: Tables, *, together: bool, xla: bool) -> Contender:
 
 
 def later_step(work: Tables, *, together: bool) -> Contender:
-    """A step of the same model."""
-    model = _model(work, together=together, xla=False)
+    """A step of the same model as `fit` takes it, from a dataset whose batches are ready."""
+    model, batches = (
+        _model(work, together=together, xla=False),
+        [_batch(work, n) for n in range(16)],
+    )
+    stacked = tf.nest.map_structure(lambda *parts: tf.stack(parts), *batches)
+    iterator = iter(tf.data.Dataset.from_tensor_slices(stacked).cache().repeat())
+    model.make_train_function()
     return Contender(
-        model.train_on_batch,
-        lambda step: _batch(work, step),
-        lambda: model.trainable_weights[0].numpy() - work.table(),
+        lambda: model.train_function(iterator),
+        movement=lambda: model.trainable_weights[0].numpy() - work.table(),
     )
 
 

@@ -11,7 +11,7 @@ from support import assert_close, assert_same_bits, random
 
 import tf_sparse_ops as tso
 
-WRAPPERS = {"SliceOptimizer", "LossScaleOptimizer"}
+WRAPPERS = {"SliceOptimizer", "SplitOptimizer", "LossScaleOptimizer"}
 OPTIONS = {"Ftrl": {"beta": 0.5}, "SGD": {"momentum": 0.5}}
 X, Y = random((8, 3)), random((8, 2), 1)
 

@@ -318,5 +318,5 @@ def test_every_op_has_a_doc_string_and_the_right_gradient():
     for name in tso.raw_ops.__all__:
         assert "TODO" not in getattr(tso.raw_ops, name).__doc__
         assert (ops._gradient_registry.lookup(name) is not None) == (
-            "Read" in name or "Scatter" in name or "Bags" in name
+            "Read" in name or "Scatter" in name or "Bags" in name or "LookUp" in name
         )

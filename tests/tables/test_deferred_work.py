@@ -311,6 +311,7 @@ SHORTCUTS = {
         "exact",
         "stock_ops",
         "of_ops",
+        "looking_up",
         "recording",
         "carrying",
         "pending",

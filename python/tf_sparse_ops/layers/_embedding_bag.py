@@ -169,7 +169,9 @@ class EmbeddingBag(FixedTableLayer):
             super().save_own_variables(store)
 
     def load_own_variables(self, store: Store) -> None:
-        if vars(self).pop("_is_loaded", False):  # The layer that this is a shard of has done that.
+        if self.__dict__.pop(
+            "_is_loaded", False
+        ):  # The layer that this is a shard of has done that.
             return
         entries = _entries_of_shards(store)
         if len(entries) not in (0, self.shards) and self.built:
