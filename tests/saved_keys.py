@@ -1,4 +1,4 @@
-"""The models with keys in tests/saved. `python tests/saved_keys.py FORMAT keys|freed` writes one."""
+"""The keyed models in tests/saved. `python tests/saved_keys.py FORMAT keys|freed` writes one."""
 
 import sys
 

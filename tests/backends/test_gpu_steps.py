@@ -69,6 +69,21 @@ def dense_step(key):
     return step_for(lambda _: inputs @ kernel, optimizer, [tso.SliceVariable(kernel, key)]), kernel
 
 
+def collection_step():
+    bags, rows = tso.layers.EmbeddingBag(10, 4, mask_zero=True), tso.layers.Embedding(10, 4)
+    layer = tso.layers.EmbeddingCollection({"bags": bags, "rows": rows})
+    layer.build()
+    layer.set_weights([random((10, 4))] * 2)
+    parts = tso.optimizers.RowwiseAdagrad(0.1), tso.optimizers.Adam()
+    optimizer = tso.optimizers.SplitOptimizer(*parts, global_clipnorm=1.0)
+
+    def read(ids):
+        found = layer({"bags": ids[None], "rows": ids})
+        return found["bags"] + found["rows"]
+
+    return step_for(read, optimizer, layer.trainable_weights), bags.embeddings
+
+
 def reset_step():
     table, optimizer = tf.Variable(random((10, 4))), tso.optimizers.Adam(0.1)
     optimizer.build([table])
@@ -104,6 +119,8 @@ STEPS = {
     "exact_bags": lambda: bag_step(sparse_mode="exact"),
     "clipped_bags": lambda: bag_step(clipnorm=1.0),
     "sharded_bags": lambda: bag_step(layer={"shards": 2}),
+    "value_clipped_bags": lambda: bag_step(clipvalue=0.1),
+    "collection": collection_step,
     # The rest must wait. docs/gpu.md says why.
     "accumulated": lambda: table_step(gradient_accumulation_steps=2),
     "overwritten": lambda: table_step(use_ema=True, ema_overwrite_frequency=2),

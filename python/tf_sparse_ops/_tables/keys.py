@@ -245,8 +245,8 @@ class Keys:
 
     def rows_in_use(self) -> np.ndarray:
         """The rows that have a key."""
-        used = self.read_words([key_maps.USED])[0]
-        return np.flatnonzero(self.read_words(self.layout.table.scores + np.arange(used)))
+        words = np.asarray(access.for_reading(self.words).read_parent())
+        return np.flatnonzero(self.layout.table.split(words)[1][: words[key_maps.USED]])
 
     def read_words(self, places: Value) -> np.ndarray:
         """Some words of the map."""
