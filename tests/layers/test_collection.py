@@ -264,3 +264,23 @@ def test_a_model_of_tf_keras_is_refused():
     ):
         with pytest.raises(TypeError, match="layer of Keras 3"):
             misuse()
+
+
+@pytest.mark.parametrize("route", ["weights", "checkpoint"])
+def test_a_new_feature_does_not_make_tables_change_places(route, tmp_path):
+    def make(**more):
+        features = {"b": EmbeddingBag(7, 3), "c": EmbeddingBag(7, 3)}
+        layer = EmbeddingCollection(
+            features | {name: features[like] for name, like in more.items()}
+        )
+        inputs = {name: keras.Input([], dtype="int64") for name in features}
+        return keras.Model(inputs, layer(inputs)), features
+
+    (old, saved), (new, loaded) = make(), make(a="c")
+    if route == "weights":
+        with pytest.raises(ValueError, match="would go to other features"):
+            transfer(old, new, route, tmp_path)
+        new, loaded = make(d="b")
+    transfer(old, new, route, tmp_path)
+    for name in "bc":
+        assert_same_bits(table_of(loaded[name]), table_of(saved[name]))

@@ -82,9 +82,12 @@ def test_training_resumes(route, tmp_path):
         assert_same_bits(actual, expected)
 
 
-def test_a_callback_changes_both_rates_by_one_factor_even_from_zero():
+@pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
+def test_a_callback_changes_both_rates_by_one_factor_even_from_a_saved_zero(route, tmp_path):
     model, schedule = make(), keras.callbacks.LearningRateScheduler(lambda epoch: 0.002 * epoch)
-    model.fit(IDS, TARGETS, epochs=2, callbacks=[schedule], verbose=0)
+    model.fit(IDS, TARGETS, callbacks=[schedule], verbose=0)
+    model = transfer(model, make(), route, tmp_path)
+    model.fit(IDS, TARGETS, initial_epoch=1, epochs=2, callbacks=[schedule], verbose=0)
     assert_close(
         [model.optimizer.tables.learning_rate, model.optimizer.learning_rate], [0.1, 0.002]
     )
@@ -126,6 +129,7 @@ def test_replicas_equal_one_process(mirrored):
         ),
         (lambda: SplitOptimizer(SGD(loss_scale_factor=2.0), SGD()), "same loss_scale_factor"),
         (lambda: SplitOptimizer(SGD(), SGD(), global_clipnorm=0), "above 0"),
+        (lambda: setattr(SplitOptimizer(SGD(), SGD(0.0)), "learning_rate", 0.1), "rate of 0"),
         (
             lambda: SplitOptimizer(
                 *(SGD(gradient_accumulation_steps=2) for _ in "ab"), global_clipnorm=1

@@ -137,3 +137,63 @@ def test_an_int8_table_refuses_a_part_of_a_row(tmp_path):
     )
     with pytest.raises(ValueError, match="a part of each row"):
         tso.load_delta(copy, tmp_path / "a.h5")
+
+
+def test_a_table_that_cannot_be_quantized_stays_as_it_is():
+    layer = DynamicEmbedding(4, 2, dtype="float16")
+    layer.insert([1], [[1.0, 2.0]])
+    for mode in ("int8", "int4"):
+        with pytest.raises((ValueError, NotImplementedError), match=f"int8.* (float16|'{mode}')"):
+            layer.quantize(mode)
+    assert layer([1]).numpy().tolist() == [[1, 2]]
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table, self.second, self.first = (
+            DynamicEmbedding(5, 2),
+            *map(keras.layers.Dense, (2, 2)),
+        )
+
+    def call(self, keys, training=False):
+        return self.second(self.first(self.table(keys, training=training)))
+
+
+@pytest.mark.parametrize("exporter", ["keras", "tensorflow"])
+def test_the_export_of_a_subclassed_model_that_has_trained_takes_deltas(exporter, tmp_path):
+    model, spec, keys = Subclassed(), tf.TensorSpec([None], tf.int64), np.array([3, 4])
+    model.compile(tso.optimizers.Adam(0.1, track_changes=True), "mse")
+    model.train_on_batch(keys, np.ones((2, 2)))
+    if exporter == "keras":
+        model.export(str(tmp_path / "export"), input_signature=[spec], verbose=False)
+    else:
+        model.serve = tf.function(lambda keys: model(keys), input_signature=[spec])
+        tf.saved_model.save(model, str(tmp_path / "export"), model.serve)
+    served = tf.saved_model.load(str(tmp_path / "export"))
+    model.train_on_batch(keys + 1, np.ones((2, 2)))
+    tso.save_delta(model, tmp_path / "1.h5")
+    tso.load_delta(served, tmp_path / "1.h5")
+    assert_close(served.serve(keys + 1), model(keys + 1))
+
+
+def test_a_removed_key_leaves_an_int8_copy_and_an_old_delta_does_not_bring_it_back(tmp_path):
+    def copy_of(model):
+        copy = keras.models.clone_model(model)
+        copy.set_weights(model.get_weights())
+        copy.layers[0].quantize("int8")
+        return copy
+
+    layer = DynamicEmbedding(4, 2)
+    model = keras.Sequential([keras.Input([], dtype="int64"), layer])
+    model.compile(tso.optimizers.SGD(track_changes=True))
+    layer.insert([1, 2], np.ones((2, 2)))
+    early = copy_of(model)
+    layer.remove([1])  # Before the optimizer is built.
+    tso.save_delta(model, tmp_path / "1.h5")
+    tso.load_delta(early, tmp_path / "1.h5")
+    assert early.layers[0].items()[0].tolist() == [2]
+    layer.insert([2], np.ones((1, 2)))
+    layer.remove([2])
+    with pytest.raises(ValueError, match="keys are newer"):
+        tso.load_delta(copy_of(model), tmp_path / "1.h5")

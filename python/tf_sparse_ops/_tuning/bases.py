@@ -18,7 +18,6 @@ from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._tuning import delta_file
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Entry
 from tf_sparse_ops._tuning.served import is_converted
-from tf_sparse_ops._variables import pairing
 
 Reader = Callable[[AnyVariable], tf.Tensor]
 
@@ -68,17 +67,15 @@ def checksums(
     ]
 
 
-def find(saved: Sequence[BaseWeight], live: Sequence[AnyVariable]) -> list[AnyVariable]:
-    """The live weight for each saved one. Raises unless they agree in shape and dtype."""
-    places = pairing.pair_all([weight.path for weight in saved], list(map(path_of, live)))
-    for then, place in zip(saved, places, strict=True):
-        now = describe(live[place], None)
-        for name in ("shape",) if is_converted(live[place], then.dtype) else ("shape", "dtype"):
+def check_layouts(saved: Sequence[BaseWeight], weights: Sequence[AnyVariable]) -> None:
+    """Raises unless each of `weights` has the shape and the dtype of its saved one."""
+    for then, weight in zip(saved, weights, strict=True):
+        now = describe(weight, None)
+        for name in ("shape",) if is_converted(weight, then.dtype) else ("shape", "dtype"):
             if getattr(now, name) != getattr(then, name):
                 raise ValueError(
                     f"{now.path} has {name} {getattr(now, name)}, but was {getattr(then, name)}."
                 )
-    return [live[place] for place in places]
 
 
 def check_values(delta: delta_file.Delta, weights: Sequence[AnyVariable], read: Reader) -> None:

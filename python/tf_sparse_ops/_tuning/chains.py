@@ -127,15 +127,18 @@ def _values_at(snapshot: Snapshot, region: Region) -> np.ndarray:
     return backend_for().gather(snapshot.values, region).numpy()
 
 
+def _has_later_keys(delta: Delta, weights: Sequence[AnyVariable]) -> bool:
+    """Whether a table with keys has seen more lookups than the trainer's had for `delta`."""
+    maps = bases.keys_by_map(weights)
+    pairs = ((maps.get(unique_id(weights[entry.weight])), entry) for entry in delta.entries)
+    return any(keys and keys.read_words([key_maps.TIME])[0] > x.values[0] for keys, x in pairs)
+
+
 def _has_gone_beyond(first: Delta, model: Model, weights: Sequence[AnyVariable]) -> bool:
     """Whether `model` is known to be newer than the first delta of a chain, or to have taken it."""
-    maps = bases.keys_by_map(weights)
-    for entry in first.entries:
-        keys = maps.get(unique_id(weights[entry.weight]))
-        if keys and keys.read_words([key_maps.TIME])[0] > entry.values[0]:
-            return True
     start, end = _TAKEN.get(model, (None, None))
-    return start == first.attributes["after"] and end == _Weights(weights).digest()
+    has_taken = start == first.attributes["after"] and end == _Weights(weights).digest()
+    return has_taken or _has_later_keys(first, weights)
 
 
 def check_order(model: Model, delta: Delta, weights: Sequence[AnyVariable]) -> None:
@@ -155,12 +158,14 @@ def check_order(model: Model, delta: Delta, weights: Sequence[AnyVariable]) -> N
         )
 
 
-def check_record(model: Model, delta: Delta) -> None:
+def check_record(model: Model, delta: Delta, weights: Sequence[AnyVariable]) -> None:
     """`check_order` for a model that may differ from the trainer's, so that no digest can fit.
 
     It goes by the deltas that the model has taken in this process, if there are any.
     """
     number = delta.attributes.get("number")
+    if number is not None and _has_later_keys(delta, weights):
+        raise ValueError(f"It is number {number} of a chain, and this model's keys are newer.")
     if number is None or model not in _TAKEN:
         return
     start, end = _TAKEN[model]

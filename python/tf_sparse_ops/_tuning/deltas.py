@@ -143,7 +143,7 @@ def load_delta(model: Model, path: str | os.PathLike[str], *, strict: bool = Tru
         if strict and not any(served.is_converted(now, then.dtype) for now, then in pairs):
             chains.check_order(model, delta, weights)
         else:
-            chains.check_record(model, delta)
+            chains.check_record(model, delta, weights)
     with _refusing(f"{path} does not fit this model:", is_quantized=True):
         writes = _writes(delta.entries, weights)
     for write in writes:
@@ -173,7 +173,8 @@ def read_for(
 
     def find(saved: list[BaseWeight]) -> None:
         with _refusing(problem, is_quantized=copy.is_quantized):
-            weights.extend(bases.find(saved, copy.facing(saved)))
+            weights.extend(copy.find(saved))
+            bases.check_layouts(saved, weights)
 
     delta = delta_file.read(path, find)
     with _refusing(problem):

@@ -19,8 +19,7 @@ from tf_sparse_ops._tables.storage import COUNTER_SUFFIX, Storage
 from tf_sparse_ops._tables.table import Table, table_of
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Entry
 from tf_sparse_ops._tuning.weights import weights_of
-
-_NO_WEIGHTS = ("/seed_generator_state", COUNTER_SUFFIX)
+from tf_sparse_ops._variables import pairing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Served:
     Attributes:
         weights: Those that hold numbers.
         name: That of the model, which its paths may start with.
-        classes: The names of its layers' classes, if they are known.
+        classes: The names of its layers' classes, or None for an export.
     """
 
     weights: list[AnyVariable]
@@ -50,12 +49,28 @@ class Served:
         """Whether it has any weight in int8."""
         return any(weight.dtype == "int8" for weight in self.weights)
 
-    def facing(self, saved: Sequence[BaseWeight]) -> list[AnyVariable]:
-        """The weights that a delta may know. That of a float model knows no scales of a table."""
-        if any(weight.dtype == "int8" for weight in saved):
-            return self.weights
-        scales = {id(storage.scales) for storage in map(int8_storage_of, self.weights) if storage}
-        return [weight for weight in self.weights if id(weight) not in scales]
+    def find(self, saved: Sequence[BaseWeight]) -> list[AnyVariable]:
+        """The weight for each one that a delta lists. Raises unless each has its partner."""
+        live = self.weights
+        if not any(weight.dtype == "int8" for weight in saved):  # A float model has no scales.
+            scales = {id(storage.scales) for storage in map(int8_storage_of, live) if storage}
+            live = [weight for weight in live if id(weight) not in scales]
+        then = [weight.path for weight in saved]
+        if self.classes is None:  # An export also has the variables of metrics and optimizers.
+            names = set(map(_last_name, then))
+            live = [weight for weight in live if _last_name(path_of(weight)) in names]
+        now = list(map(path_of, live))
+        try:
+            return [live[place] for place in pairing.pair_all(then, now)]
+        except ValueError:
+            # In the export of a subclassed model, names lack their layer. But the order is kept.
+            if self.classes is None and [*map(_last_name, now)] == [*map(_last_name, then)]:
+                return live
+            raise
+
+
+def _last_name(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def int8_storage_of(weight: AnyVariable) -> Storage | None:
@@ -79,7 +94,8 @@ def whole_rows(entry: Entry, weight: AnyVariable) -> tuple[np.ndarray, np.ndarra
 
 def _exported_weights(loaded: object) -> list[tf.Variable]:
     """Its variables. Those of our layers become tables again, which we know by their names."""
-    found = tf.train.TrackableView(loaded).descendants()
+    reached = [*getattr(loaded, "variables", ()), *tf.train.TrackableView(loaded).descendants()]
+    found = {id(one): one for one in reached}.values()
     variables = [one for one in found if isinstance(one, tf.Variable) and one.dtype != tf.string]
     by_path = {path_of(variable): variable for variable in variables}
     for path, weight in by_path.items():
@@ -105,4 +121,4 @@ def _exported_weights(loaded: object) -> list[tf.Variable]:
             layout = Layout.fitting(weight.shape[0], words.shape[0])
             keys = Keys(storage, words, sample, layout, Policy())
         Table(storage, keys)
-    return [one for one in variables if not path_of(one).endswith(_NO_WEIGHTS)]
+    return variables

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._private import keras_names, trackables
+from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops.layers._bags import Batch, Result
 from tf_sparse_ops.layers._dynamic_embedding import DynamicEmbedding
 from tf_sparse_ops.layers._embedding import Embedding
@@ -73,10 +75,8 @@ class EmbeddingCollection(TableUser):
         self._tables = list({id(features[n]): features[n] for n in sorted(features)}.values())
         places = {id(layer): place for place, layer in enumerate(self._tables)}
         self.__dict__.update(_places={name: places[id(x)] for name, x in features.items()})
-        for place, layer in enumerate(self._tables):
-            trackables.track(
-                self, f"table_{place}", layer
-            )  # A checkpoint does not follow the list.
+        for name, layer in features.items():  # A checkpoint does not follow the list.
+            trackables.track(self, f"feature_{name}", layer)
         self.supports_masking = any(layer.supports_masking for layer in self._tables)
         if not kwargs.get("trainable", True):
             self.trainable = False  # Now that it has the tables, this reaches them.
@@ -208,6 +208,21 @@ class EmbeddingCollection(TableUser):
     ) -> dict[str, keras.KerasTensor]:
         layers = self._layers_for(ids, weights)
         return {name: layer.compute_output_spec(ids[name]) for name, layer in layers.items()}
+
+    def save_own_variables(self, store: Store) -> None:
+        store["features"] = np.frombuffer(json.dumps(self._places).encode(), np.uint8)
+
+    def load_own_variables(self, store: Store) -> None:
+        """Raises if a Keras file, which goes by the tables' order, would give one to another."""
+        saved = json.loads(np.asarray(store["features"]).tobytes())
+        common = saved.keys() & self._places.keys()
+        unnamed = {*self._places.values()} - {self._places[name] for name in common}
+        if len(unnamed) > 1 or any(saved[name] != self._places[name] for name in common):
+            raise ValueError(
+                f"The file has the features {sorted(saved)}, and its tables would go to other "
+                f"features of {self.name}. Load it into a collection with those, and then put "
+                "that one's layers into the new collection."
+            )
 
     def get_config(self) -> dict[str, Any]:
         tables = list(map(keras.layers.serialize, self._tables))

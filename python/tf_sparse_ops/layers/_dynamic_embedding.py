@@ -147,6 +147,7 @@ class DynamicEmbedding(TableLayer):
     def _check_can_quantize(self, mode: str | None) -> None:
         if mode != "int8":
             raise NotImplementedError(f'{self.name} can be quantized only to "int8", not {mode!r}.')
+        super()._check_can_quantize(mode)
 
     def quantize(
         self, mode: str | None = None, type_check: bool = True, config: Any = None

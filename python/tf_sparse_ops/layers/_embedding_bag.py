@@ -169,10 +169,9 @@ class EmbeddingBag(FixedTableLayer):
             super().save_own_variables(store)
 
     def load_own_variables(self, store: Store) -> None:
-        if self.__dict__.pop(
-            "_is_loaded", False
-        ):  # The layer that this is a shard of has done that.
-            return
+        changes = resharding.OF_FILE.get(store, ()) if keras_names.entry_path(store) else ()
+        if any(weight is own for one in changes for weight in one.live for own in self.weights):
+            return  # The layer that this is a shard of has loaded it.
         entries = _entries_of_shards(store)
         if len(entries) not in (0, self.shards) and self.built:
             self._reshard(store, entries)
@@ -208,8 +207,6 @@ class EmbeddingBag(FixedTableLayer):
                     change.rows([functools.partial(read, x, number) for x in entries], shard)
                 )
         resharding.OF_FILE.setdefault(store, []).append(change)
-        for part in getattr(self, "_parts", []):
-            vars(part)["_is_loaded"] = True
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint asks for each of its edges. It would pass over a table in other shards."""

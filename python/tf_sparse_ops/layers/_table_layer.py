@@ -45,7 +45,11 @@ class TableLayer(TableUser):
         raise NotImplementedError
 
     def _check_can_quantize(self, mode: str | None) -> None:
-        """Raises for a mode that only some of our layers have."""
+        """Raises if `quantize` would."""
+        if mode == "int8" and self.compute_dtype == "float16":
+            raise ValueError(
+                f"Keras has no int8 for float16, as {self.name} has. Use bfloat16 or float32."
+            )
 
     @property
     def _is_quantized_table(self) -> bool:

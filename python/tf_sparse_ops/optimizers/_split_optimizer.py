@@ -60,7 +60,10 @@ class SplitOptimizer(Delegating, Continues):
         _check_parts(tables, others, global_clipnorm)
         super().__init__(learning_rate=0.0, global_clipnorm=global_clipnorm, name=name)
         self.tables, self.others = tables, others
-        self._rate_ratio = 1.0  # The tables' rate over the others', when that was last not zero.
+        # The tables' rate over the others', when that was last not zero. Until then it is -1.
+        self._rate_ratio = self.add_variable(
+            (), keras.initializers.Constant(-1), "float64", name="rate_ratio"
+        )
 
     @property
     def _inner_optimizers(self) -> list[Optimizer]:
@@ -152,8 +155,9 @@ class SplitOptimizer(Delegating, Continues):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The count of steps, then the state of `tables`, and then that of `others`."""
-        return [OptimizerState(self).calls, *self.tables.variables, *self.others.variables]
+        """Two numbers of its own, then the state of `tables`, and then that of `others`."""
+        own = [OptimizerState(self).calls, self._rate_ratio]
+        return [*own, *self.tables.variables, *self.others.variables]
 
     @property
     def iterations(self) -> Any:
@@ -175,9 +179,15 @@ class SplitOptimizer(Delegating, Continues):
                 "its optimizers has a schedule. Give each of those its own rate when you make it."
             )
         of_tables, of_others = map(float, rates)
-        self._rate_ratio = of_tables / of_others if of_others else self._rate_ratio
+        if of_others:
+            self._rate_ratio.assign(np.float64(of_tables / of_others))
+        elif float(self._rate_ratio) < 0:
+            raise ValueError(
+                f"{self.others.name} was made with a rate of 0, so no factor can tell the rate of "
+                "the tables. Make both optimizers with their full rates."
+            )
         self.others.learning_rate = value
-        self.tables.learning_rate = float(value) * self._rate_ratio
+        self.tables.learning_rate = float(value) * float(self._rate_ratio)
 
     @property
     def loss_scale_factor(self) -> float | None:
@@ -220,8 +230,7 @@ class SplitOptimizer(Delegating, Continues):
         parts = {
             name: keras.optimizers.serialize(getattr(self, name)) for name in ("tables", "others")
         }
-        own = {"global_clipnorm": self.global_clipnorm, "rate_ratio": self._rate_ratio}
-        return {"name": self.name, **parts, **own}
+        return {"name": self.name, **parts, "global_clipnorm": self.global_clipnorm}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> SplitOptimizer:
@@ -230,9 +239,7 @@ class SplitOptimizer(Delegating, Continues):
             keras.optimizers.deserialize(config[name], custom_objects)
             for name in ("tables", "others")
         ]
-        optimizer = cls(*parts, global_clipnorm=config["global_clipnorm"], name=config["name"])
-        optimizer._rate_ratio = config["rate_ratio"]
-        return optimizer
+        return cls(*parts, global_clipnorm=config["global_clipnorm"], name=config["name"])
 
 
 def _check_parts(tables: Optimizer, others: Optimizer, global_clipnorm: float | None) -> None:

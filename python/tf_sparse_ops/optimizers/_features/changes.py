@@ -9,6 +9,8 @@ from typing import ClassVar
 import keras
 import tensorflow as tf
 
+from tf_sparse_ops._backends import key_maps
+from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
 from tf_sparse_ops._private.keras_names import OptimizerState
@@ -76,8 +78,9 @@ class Shipped:
         self.slices = [original_of(part)._region for part in parts if isinstance(part, SliceCore)]
         snapshot = Snapshot(weight)
         hashes, _ = snapshot.hashes(without=self.slices)
-        if snapshot.keys is not None:  # The first delta holds every key, so it fits an empty copy.
-            hashes += tf.cast(snapshot.keys.layout.table.split(snapshot.words)[1] > 0, tf.int64)
+        # The first delta holds every row that has had a key, so it fits a copy with fewer or more.
+        if snapshot.keys is not None:
+            hashes += tf.cast(count_up(len(hashes)) < snapshot.words[key_maps.USED], tf.int64)
         with replicas.on_host_of(weight):
             self._variable = optimizer.add_variable(
                 [math.prod(weight.shape[:1]) + 2],
