@@ -151,7 +151,7 @@ def main() -> None:
     add("folder", type=pathlib.Path, nargs="?", default="/usr/share/wordnet", help="has data.noun")
     add("--task", choices=TASKS, default="categories")
     add("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    add("--steps", type=int, help="steps of training (64), or with --step-times rounds (15)")
+    add("--steps", type=int, help="steps of training (128), or with --step-times rounds (15)")
     add("--held-out", type=int, default=1536, help="how many examples measure the result")
     add("--seeds", type=int, default=3)
     add("--search", type=int, default=len(RATES), help="the most moves of a search for a rate")
@@ -160,7 +160,7 @@ def main() -> None:
     add("--step-times", action="store_true", help="only time a step of each method")
     options = parser.parse_args()
     if options.steps is None:
-        options.steps = 15 if options.step_times else 64
+        options.steps = 15 if options.step_times else 128
     if min(options.steps, options.held_out, options.seeds) < 1:
         parser.error("--steps, --held-out and --seeds must be at least 1.")
     if not (options.folder / "data.noun").is_file():

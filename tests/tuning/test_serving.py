@@ -160,12 +160,14 @@ class Subclassed(keras.Model):
         return self.second(self.first(self.table(keys, training=training)))
 
 
-@pytest.mark.parametrize("exporter", ["keras", "tensorflow"])
-def test_the_export_of_a_subclassed_model_that_has_trained_takes_deltas(exporter, tmp_path):
+@pytest.mark.parametrize("kind", ["subclassed", "with its optimizer"])
+def test_the_export_of_a_model_that_has_trained_takes_deltas(kind, tmp_path):
     model, spec, keys = Subclassed(), tf.TensorSpec([None], tf.int64), np.array([3, 4])
+    if kind != "subclassed":
+        model = keras.Sequential([keras.Input([], dtype="int64"), *model.layers])
     model.compile(tso.optimizers.Adam(0.1, track_changes=True), "mse")
     model.train_on_batch(keys, np.ones((2, 2)))
-    if exporter == "keras":
+    if kind == "subclassed":
         model.export(str(tmp_path / "export"), input_signature=[spec], verbose=False)
     else:
         model.serve = tf.function(lambda keys: model(keys), input_signature=[spec])

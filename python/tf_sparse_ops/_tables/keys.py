@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,11 +12,11 @@ from tf_sparse_ops._backends import backend_for, key_maps
 from tf_sparse_ops._backends.key_maps import KeyMap, Layout, Policy, Roster
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import count_up
-from tf_sparse_ops._private import library, tf_names, trackables
+from tf_sparse_ops._private import library, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.ownership import Ownership
-from tf_sparse_ops._tables.resizing import Resizing
+from tf_sparse_ops._tables.resizing import Fitter
 from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._variables import access, pending, replicas
 
@@ -42,7 +40,7 @@ class Keys:
         layout: That of the map.
         policy: How keys are admitted.
         ownership: Which optimizer resets the rows.
-        resizing: Where the rows went, if the last load was from another capacity.
+        fitter: Brings a saved table to this one's capacity.
         was_not_told_of_training: Whether the last gradient came through a lookup that got no
             `training` argument.
     """
@@ -63,53 +61,9 @@ class Keys:
             f"Another optimizer has been built for {label(table)} since this one. A "
             "DynamicEmbedding can have only one; make a new optimizer.",
         )
-        self.resizing: Resizing | None = None
-        self._restoring: dict[tuple[int, str], tuple[tf.Tensor, Callable[[tf.Tensor], object]]] = {}
-        self._works = [
-            pending.Work(restore=functools.partial(self._restore, "table")),
-            pending.Work(
-                restore=functools.partial(self._restore, "words"),
-                before_replace=self._before_replace,
-            ),
-        ]
-        for work, weight in zip(self._works, (table, words), strict=True):
-            work.attach(weight)
-
-    def fitted(
-        self, stored: Sequence[np.ndarray], words: np.ndarray
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        """The saved weights of the storage, and the saved map, in the sizes of this table."""
-        if stored[0].shape[1:] != tuple(self.table.shape[1:]):
-            raise ValueError(
-                f"{label(self.table)} has shape {tuple(self.table.shape)}, but the saved table has "
-                f"{stored[0].shape}. Only the capacity may differ."
-            )
-        self.resizing = None
-        if (len(stored[0]), len(words)) == (self.layout.capacity, self.layout.words):
-            return list(stored), words
-        resizing = Resizing.of(words, len(stored[0]), self.layout, label(self.table))
-        self.resizing = resizing if resizing.old.capacity != self.layout.capacity else None
-        # A row of zeros has any scale but zero.
-        return list(map(resizing.rows, stored, (0, 1))), resizing.words(words)
-
-    def _restore(self, part: str, value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
-        """Waits until a checkpoint has brought both the table and its map, and then writes them."""
-        number, *others = {
-            trackables.last_restore_of(weight) for weight in (self.table, self.words)
-        }
-        if others or tf.is_symbolic_tensor(value) or self.storage.scales is not None:
-            return write(value)
-        self._restoring[number, part] = value, write
-        if all((number, one) in self._restoring for one in ("table", "words")):
-            (table, write_table), (words, write_words) = (
-                self._restoring[number, one] for one in ("table", "words")
-            )
-            self._restoring.clear()
-            if (table.shape, words.shape) != (self.table.shape, self.words.shape):
-                (table,), words = self.fitted([np.asarray(table)], np.asarray(words))
-            write_table(tf.convert_to_tensor(table))
-            write_words(tf.convert_to_tensor(words))
-        return None
+        self.fitter = Fitter(storage, words, layout)
+        self._work = pending.Work(before_replace=self._before_replace)
+        self._work.attach(words)
 
     def _before_replace(self, words: tf.Tensor, from_checkpoint: bool) -> None:
         """Resets the optimizer's state for each row that a new map gives another key, or none.
@@ -275,7 +229,7 @@ class Keys:
     def copy_from(self, old: Keys) -> None:
         """Takes over all that `old` knows. This map must be empty and have room."""
         stored = [np.asarray(access.read(weight)) for weight in old.storage.weights]
-        stored, words = self.fitted(stored, np.asarray(access.read(old.words)))
+        stored, words = self.fitter.fitted(stored, np.asarray(access.read(old.words)))
         for weight, values in zip(
             (*self.storage.weights, self.words), (*stored, words), strict=True
         ):

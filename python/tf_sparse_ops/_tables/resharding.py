@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._private.keras_names import Store
-from tf_sparse_ops._variables.pairing import Weight
+from tf_sparse_ops._private.keras_names import Store, entry_path
+from tf_sparse_ops._variables.pairing import Weight, checksum_of
 
 # The reshardings of each file that is being loaded. The optimizer's state comes later in it.
 OF_FILE: weakref.WeakKeyDictionary[Store, list[Resharding]] = weakref.WeakKeyDictionary()
@@ -36,3 +38,46 @@ class Resharding:
                 if first < stop and start < end
             ]
         )
+
+
+def entries_of_shards(store: Store) -> list[str]:
+    """Where a Keras file has each shard of the `EmbeddingBag` whose entry `store` is at."""
+    path = entry_path(store)
+    if path is None or len(store.keys()):
+        return [] if path is None else [path]
+    names = (f"{path}/_parts/embedding_bag{f'_{i}' * (i > 0)}" for i in itertools.count())
+    entries = list(itertools.takewhile(lambda name: len(store.get(name).keys()), names))
+    store.get(path)
+    return entries
+
+
+def load(
+    store: Store, entries: Sequence[str], path: str, live: Sequence[Sequence[AnyVariable]]
+) -> None:
+    """Loads those shards into the weights of each live one. `path` is that of their layer."""
+
+    def read(entry: str, number: int = 0) -> np.ndarray:
+        return np.asarray(store.get(entry)[str(number)])
+
+    def described(shard: int, values: np.ndarray) -> Weight:
+        inner = f"shard_{shard}/" if entries[1:] else ""
+        return Weight(f"{path}/{inner}embeddings", values.shape, checksum_of(tf.constant(values)))
+
+    saved = [described(shard, read(entry)) for shard, entry in enumerate(entries)]
+    change = Resharding(saved, [weights[0] for weights in live])
+    then, now = ((sum(x.shape[0] for x in one), *one[0].shape[1:]) for one in (saved, change.live))
+    if then != now or len(store.get(entries[0]).keys()) != len(live[0]):
+        raise ValueError(
+            f"{path} has shape {now}, and the saved table {then}. To load into another number of "
+            "shards, the two must agree in that, and in their quantization."
+        )
+    for shard, weights in enumerate(live):
+        for number, weight in enumerate(weights):
+            weight.assign(change.rows([functools.partial(read, x, number) for x in entries], shard))
+    OF_FILE.setdefault(store, []).append(change)
+
+
+def has_loaded(store: Store, weights: Sequence[AnyVariable]) -> bool:
+    """Whether `load` has given any of `weights` its values from this file."""
+    changes = OF_FILE.get(store, ()) if entry_path(store) else ()
+    return any(live is weight for one in changes for live in one.live for weight in weights)

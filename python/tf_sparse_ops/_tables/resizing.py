@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._backends import key_maps
 from tf_sparse_ops._backends.key_maps import Layout, Roster
-from tf_sparse_ops._private import library, tf_names
+from tf_sparse_ops._private import library, tf_names, trackables
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tables.storage import Storage
+from tf_sparse_ops._variables import pending
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,3 +80,57 @@ class Resizing:
         listed = np.isin(self.sources, saved[old.table.end :][: saved[key_maps.RENEWED]])
         new.list_as_renewed(words, self.targets[listed])
         return words
+
+
+class Fitter:
+    """Resizes what is loaded into a table and its map. It sees checkpoints by itself.
+
+    Attributes:
+        resizing: Where the rows went, if the last load was from another capacity.
+    """
+
+    def __init__(self, storage: Storage, words: AnyVariable, layout: Layout) -> None:
+        self._storage, self._words, self._layout = storage, words, layout
+        self.resizing: Resizing | None = None
+        self._restoring: dict[tuple[int, str], tuple[tf.Tensor, Callable[[tf.Tensor], object]]] = {}
+        self._works = [
+            pending.Work(restore=functools.partial(self._restore, x)) for x in ("table", "words")
+        ]
+        for work, weight in zip(self._works, (storage.weight, words), strict=True):
+            work.attach(weight)
+
+    def fitted(
+        self, stored: Sequence[np.ndarray], words: np.ndarray
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """The saved weights of the storage, and the saved map, in the sizes of this table."""
+        if stored[0].shape[1:] != tuple(self._storage.weight.shape[1:]):
+            raise ValueError(
+                f"{label(self._storage.weight)} has shape {tuple(self._storage.weight.shape)}, but the saved table has "
+                f"{stored[0].shape}. Only the capacity may differ."
+            )
+        self.resizing = None
+        if (len(stored[0]), len(words)) == (self._layout.capacity, self._layout.words):
+            return list(stored), words
+        resizing = Resizing.of(words, len(stored[0]), self._layout, label(self._storage.weight))
+        self.resizing = resizing if resizing.old.capacity != self._layout.capacity else None
+        # A row of zeros has any scale but zero.
+        return list(map(resizing.rows, stored, (0, 1))), resizing.words(words)
+
+    def _restore(self, part: str, value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
+        """Waits until a checkpoint has brought both the table and its map, and then writes them."""
+        number, *others = {
+            trackables.last_restore_of(weight) for weight in (self._storage.weight, self._words)
+        }
+        if others or tf.is_symbolic_tensor(value) or self._storage.scales is not None:
+            return write(value)
+        self._restoring[number, part] = value, write
+        if all((number, one) in self._restoring for one in ("table", "words")):
+            (table, write_table), (words, write_words) = (
+                self._restoring[number, one] for one in ("table", "words")
+            )
+            self._restoring.clear()
+            if (table.shape, words.shape) != (self._storage.weight.shape, self._words.shape):
+                (table,), words = self.fitted([np.asarray(table)], np.asarray(words))
+            write_table(tf.convert_to_tensor(table))
+            write_words(tf.convert_to_tensor(words))
+        return None

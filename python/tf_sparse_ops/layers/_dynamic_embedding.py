@@ -188,7 +188,7 @@ class DynamicEmbedding(TableLayer):
         table, sample, words, *scales = (
             np.asarray(store[str(i)]) for i in range(len(self._stored))
         )
-        (table, *scales), words = self._keys.fitted([table, *scales], words)
+        (table, *scales), words = self._keys.fitter.fitted([table, *scales], words)
         for weight, values in zip(self._stored, (table, sample, words, *scales), strict=True):
             weight.assign(values)
 

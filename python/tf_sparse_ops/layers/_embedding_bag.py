@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
 import re
 from typing import Any
 
@@ -14,10 +12,9 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._geometry.sizes import plain_int
-from tf_sparse_ops._private import keras_names, trackables
+from tf_sparse_ops._private import trackables
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._tables import resharding
-from tf_sparse_ops._variables.pairing import Weight, checksum_of
 from tf_sparse_ops.layers._bags import Batch, FlatBags, as_row_numbers, check_combiner, pooled_shape
 from tf_sparse_ops.layers._requests import Request, Shard, answer
 from tf_sparse_ops.layers._table_layer import FixedTableLayer
@@ -169,44 +166,13 @@ class EmbeddingBag(FixedTableLayer):
             super().save_own_variables(store)
 
     def load_own_variables(self, store: Store) -> None:
-        changes = resharding.OF_FILE.get(store, ()) if keras_names.entry_path(store) else ()
-        if any(weight is own for one in changes for weight in one.live for own in self.weights):
-            return  # The layer that this is a shard of has loaded it.
-        entries = _entries_of_shards(store)
-        if len(entries) not in (0, self.shards) and self.built:
-            self._reshard(store, entries)
+        if resharding.has_loaded(store, self.weights):  # With the layer that this is a shard of.
+            return
+        entries = resharding.entries_of_shards(store)
+        if len(entries) not in (0, self.shards) and self.built and not self.lora_enabled:
+            resharding.load(store, entries, self.path, [x.storage.weights for x in self._shards()])
         elif self.shards == 1:
             super().load_own_variables(store)
-
-    def _reshard(self, store: Store, entries: list[str]) -> None:
-        """Loads the shards that `store` has at `entries`."""
-
-        def read(entry: str, number: int = 0) -> np.ndarray:
-            return np.asarray(store.get(entry)[str(number)])
-
-        def described(shard: int, values: np.ndarray) -> Weight:
-            path = f"{self.path}/{f'shard_{shard}/' * (len(entries) > 1)}embeddings"
-            return Weight(path, values.shape, checksum_of(tf.constant(values)))
-
-        live = [shard.storage.weights for shard in self._shards()]
-        saved = [described(shard, read(entry)) for shard, entry in enumerate(entries)]
-        shape = (sum(one.shape[0] for one in saved), *saved[0].shape[1:])
-        if (
-            shape != (self.input_dim, self.output_dim)
-            or self.lora_enabled
-            or len(store.get(entries[0]).keys()) != len(live[0])
-        ):
-            raise ValueError(
-                f"{self.name} cannot load a table of shape {shape} from {len(entries)} shards. For "
-                "that, its sizes and quantization must be the saved ones, and it can have no LoRA."
-            )
-        change = resharding.Resharding(saved, [weights[0] for weights in live])
-        for shard, weights in enumerate(live):
-            for number, weight in enumerate(weights):
-                weight.assign(
-                    change.rows([functools.partial(read, x, number) for x in entries], shard)
-                )
-        resharding.OF_FILE.setdefault(store, []).append(change)
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint asks for each of its edges. It would pass over a table in other shards."""
@@ -224,17 +190,6 @@ class EmbeddingBag(FixedTableLayer):
             own = part.get_config()
             config |= {name: own[name] for name in own.keys() & {"dtype", "quantization_config"}}
         return config
-
-
-def _entries_of_shards(store: Store) -> list[str]:
-    """Where a Keras file has each shard of the layer whose entry `store` is at."""
-    path = keras_names.entry_path(store)
-    if path is None or len(store.keys()):
-        return [] if path is None else [path]
-    names = (f"{path}/_parts/embedding_bag{f'_{i}' * (i > 0)}" for i in itertools.count())
-    entries = list(itertools.takewhile(lambda name: len(store.get(name).keys()), names))
-    store.get(path)
-    return entries
 
 
 def _reseeded(initializer: keras.Initializer, number: int) -> keras.Initializer:

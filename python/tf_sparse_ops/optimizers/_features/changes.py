@@ -80,7 +80,8 @@ class Shipped:
         hashes, _ = snapshot.hashes(without=self.slices)
         # The first delta holds every row that has had a key, so it fits a copy with fewer or more.
         if snapshot.keys is not None:
-            hashes += tf.cast(count_up(len(hashes)) < snapshot.words[key_maps.USED], tf.int64)
+            (used,) = snapshot.keys.read_words([key_maps.USED])
+            hashes += tf.cast(count_up(len(hashes)) < used, tf.int64)
         with replicas.on_host_of(weight):
             self._variable = optimizer.add_variable(
                 [math.prod(weight.shape[:1]) + 2],

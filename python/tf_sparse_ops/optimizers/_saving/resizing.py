@@ -43,10 +43,10 @@ def resized(
     """
     changes: list[_Change] = list(resharding.OF_FILE.get(store, ()))
     for weight in weights:
-        if (keys := keys_of(weight)) and keys.resizing:
-            shape = (keys.resizing.old.capacity, *weight.shape[1:])
+        if (keys := keys_of(weight)) and (resizing := keys.fitter.resizing):
+            shape = (resizing.old.capacity, *weight.shape[1:])
             saved = dataclasses.replace(describe(weight, with_values=True), shape=shape)
-            changes.append(_Capacity([saved], [weight], keys.resizing))
+            changes.append(_Capacity([saved], [weight], resizing))
     for change in changes:
         changed = {id(weight) for one in changes for weight in one.live}
         others = [describe(w, with_values=True) for w in weights if id(w) not in changed]
