@@ -103,15 +103,16 @@ class Fitter:
         self, stored: Sequence[np.ndarray], words: np.ndarray
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """The saved weights of the storage, and the saved map, in the sizes of this table."""
-        if stored[0].shape[1:] != tuple(self._storage.weight.shape[1:]):
+        name, shape = label(self._storage.weight), tuple(self._storage.weight.shape)
+        if stored[0].shape[1:] != shape[1:]:
             raise ValueError(
-                f"{label(self._storage.weight)} has shape {tuple(self._storage.weight.shape)}, but the saved table has "
-                f"{stored[0].shape}. Only the capacity may differ."
+                f"{name} has shape {shape}, but the saved table has {stored[0].shape}. Only the "
+                "capacity may differ."
             )
         self.resizing = None
         if (len(stored[0]), len(words)) == (self._layout.capacity, self._layout.words):
             return list(stored), words
-        resizing = Resizing.of(words, len(stored[0]), self._layout, label(self._storage.weight))
+        resizing = Resizing.of(words, len(stored[0]), self._layout, name)
         self.resizing = resizing if resizing.old.capacity != self._layout.capacity else None
         # A row of zeros has any scale but zero.
         return list(map(resizing.rows, stored, (0, 1))), resizing.words(words)

@@ -45,7 +45,7 @@ class FeatureConfig(Protocol):
 class EmbeddingCollection(TableUser):
     """Looks up many features at once, and gives for each what its own layer would give.
 
-    All lookups are one call, so a model with many features builds and steps much faster. Features
+    All lookups are one call, so a model with many features is traced and compiled quickly. Features
     that share a `DynamicEmbedding` count as one batch, so none evicts the keys of another.
 
     >>> items = tso.layers.EmbeddingBag(1000, 8)
