@@ -54,7 +54,8 @@ def test_every_op_has_a_kernel_for_every_dtype(device):
     for op in op_names():
         allowed = {a.name: a.allowed_values.list.type for a in op_def_registry.get(op).attr}
         attribute = next((name for name in ("T", "dtype", "Tindices") if name in allowed), None)
-        is_for_the_host = op.startswith(("KeyMap", "TensorHashRows"))  # One kernel for all dtypes.
+        # These have one kernel for all dtypes.
+        is_for_the_host = op.startswith(("KeyMap", "TensorHashRows", "ResourceReplaceRows"))
         if attribute is None or is_for_the_host:
             devices = [k.device_type for k in kernels.get_registered_kernels_for_op(op).kernel]
             assert (device in devices) == (device == "CPU" or not is_for_the_host), op
