@@ -91,6 +91,8 @@ def _exact(work: Rows) -> Case:
         "ours": make(tso.layers, tso.optimizers.AdamW, 3, sparse_mode="exact"),
         "ours_lazy": make(keras.layers, tso.optimizers.AdamW, 1),
         "keras": make(keras.layers, tf_side.DenseAdamW, 3),
+        "bare_loop": call(bare_loop.whole_adam_step, work, is_exact=True),
+        "bare_loop_lazy": call(bare_loop.whole_adam_step, work, is_exact=False),
     }
     return Case(local, targets={"ours_lazy": 1 / 1.5}, most_rounds=3)
 
@@ -110,7 +112,11 @@ def _tables(shrink: int) -> dict[str, Case]:
             rowwise(dataclasses.replace(work, **changes))(), agrees_for=0
         )
 
-    options = ("global_clipnorm", "mixed_float16", "gradient_accumulation_steps")
+    bare = {
+        "bare_loop": call(bare_loop.tables, work, accumulation_steps=4),
+        "bare_loop_plain": call(bare_loop.tables, work),
+    }
+    options = {"global_clipnorm": {}, "mixed_float16": {}, "gradient_accumulation_steps": bare}
     return {
         "tables_bags_of_20": against_fbgemm(work, 2.3),
         "tables_bags_of_1": against_fbgemm(dataclasses.replace(work, bag=1), 2.2),
@@ -130,11 +136,12 @@ def _tables(shrink: int) -> dict[str, Case]:
         ),
         **{
             f"tables_with_{name}": Case(
-                {"ours": call(recommenders.with_option, work, name), "ours_plain": yardstick()},
+                {"ours": call(recommenders.with_option, work, name), "ours_plain": yardstick()}
+                | bounds,
                 targets={"ours_plain": 1 / 1.3},
                 most_rounds=5,
             )
-            for name in options
+            for name, bounds in options.items()
         },
         "tables_int8_lookup": Case(
             {
@@ -158,7 +165,10 @@ def _features(shrink: int) -> dict[str, Case]:
     return {
         "features_first_step": Case(both(recommenders.first_step, xla=False), most_rounds=1),
         "features_first_step_xla": Case(both(recommenders.first_step, xla=True), most_rounds=1),
-        "features_step": Case(both(recommenders.later_step)),
+        "features_step": Case(
+            both(recommenders.later_step)
+            | {"keras_without_tables": call(recommenders.step_without_tables, work)}
+        ),
     }
 
 

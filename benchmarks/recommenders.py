@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -102,17 +103,30 @@ def first_step(work: Tables, *, together: bool, xla: bool) -> Contender:
 
 def later_step(work: Tables, *, together: bool) -> Contender:
     """A step of the same model as `fit` takes it, from a dataset whose batches are ready."""
-    model, batches = (
-        _model(work, together=together, xla=False),
-        [_batch(work, n) for n in range(16)],
+    model = _model(work, together=together, xla=False)
+    return Contender(
+        _as_fit_steps(model, work),
+        movement=lambda: model.trainable_weights[0].numpy() - work.table(),
     )
+
+
+def step_without_tables(work: Tables) -> Contender:
+    """What Keras takes for the same inputs, if the model only joins them and has one layer."""
+    inputs = {
+        name: keras.Input([work.bag], dtype="int64", name=name) for name in _batch(work, 0)[0]
+    }
+    joined = keras.layers.Concatenate(dtype="int64")(list(inputs.values()))
+    model = keras.Model(inputs, keras.layers.Dense(1)(keras.ops.cast(joined, "float32")))
+    model.compile(rowwise_adagrad(), "mse", jit_compile=False)
+    return Contender(_as_fit_steps(model, work))
+
+
+def _as_fit_steps(model: keras.Model, work: Tables) -> Callable[[], object]:
+    batches = [_batch(work, n) for n in range(16)]
     stacked = tf.nest.map_structure(lambda *parts: tf.stack(parts), *batches)
     iterator = iter(tf.data.Dataset.from_tensor_slices(stacked).cache().repeat())
     model.make_train_function()
-    return Contender(
-        lambda: model.train_function(iterator),
-        movement=lambda: model.trainable_weights[0].numpy() - work.table(),
-    )
+    return lambda: model.train_function(iterator)
 
 
 def serving(work: Tables, *, int8: bool) -> Contender:
