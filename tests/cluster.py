@@ -7,6 +7,7 @@ import time
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from costs import largest_in
 from support import random
@@ -129,6 +130,36 @@ def serve(folder):
     ).join()
 
 
+def late_gradient(strategy, coordinator):
+    """Under a partitioner. Between a lookup and its step, two of its three keys are evicted."""
+    with strategy.scope():
+        layer = tso.layers.DynamicEmbedding(3, 2, evict="lru", embeddings_initializer="ones")
+        bags, optimizer = tso.layers.EmbeddingBag(6, 2), tso.optimizers.SGD(1.0)
+        layer.build(), bags.build()
+        optimizer.build(layer.trainable_weights)
+    assert isinstance(bags.embeddings.value.get(), tf.Variable)
+
+    def step(dense, call=layer):
+        with tf.GradientTape() as tape:
+            rows = call(tf.constant([1, 2, 3], tf.int64), training=True)
+        (gradient,) = tape.gradient(rows, layer.trainable_weights)
+        with tf.control_dependencies([rows]):  # What other workers might do meanwhile.
+            layer._keys.reset_renewed(optimizer, release=True)
+            layer._keys.admit(tf.constant([3, 8, 9], tf.int64), None, hold=False)
+        gradient = tf.convert_to_tensor(gradient) if dense else gradient
+        optimizer.apply([gradient], layer.trainable_weights)
+
+    for dense, expected in [(False, 0), (True, -1)]:
+        coordinator.schedule(tf.function(lambda dense=dense: strategy.run(step, (dense,))))
+        coordinator.join()
+        assert layer(tf.constant([3, 8, 9, 1]))[:, 0].numpy().tolist() == [expected, 1, 1, 0]
+    layer.remove([8])
+    layer.insert([4], [[5.0, 5.0]])
+    assert sorted(layer.items()[0]) == [3, 4, 9]
+    with pytest.raises(ValueError, match="must see the keys of its lookups"):
+        tf.function(lambda: strategy.run(step, (False, tf.function(layer)))).get_concrete_function()
+
+
 def coordinate(folder):
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     halves = tf.distribute.experimental.partitioners.FixedShardsPartitioner(2)
@@ -161,6 +192,7 @@ def coordinate(folder):
         largest_planted=planted,
     )
 
+    late_gradient(strategy, coordinator)
     strategy.extended._variable_partitioner = None  # Keras 3 cannot shard a layer's weights.
     for kind in ON_SERVERS:
         with strategy.scope():

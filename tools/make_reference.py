@@ -100,7 +100,7 @@ def raw_ops() -> Iterator[str]:
 def page() -> str:
     """The text of the page."""
     first_owners: dict[object, str] = {}
-    modules = (tso, tso.optimizers, tso.layers, tso.callbacks, tso.compat)
+    modules = (tso, tso.optimizers, tso.layers, tso.callbacks, tso.distribute, tso.compat)
     paragraphs = [one for module in modules for one in entries(module, first_owners)]
     return "\n\n".join([HEAD.strip(), *filter(None, paragraphs), *raw_ops()]) + "\n"
 

@@ -1,6 +1,6 @@
 """Trains any part of a TensorFlow variable, at the cost of that part."""
 
-from tf_sparse_ops import callbacks, compat, layers, optimizers, raw_ops
+from tf_sparse_ops import callbacks, compat, distribute, layers, optimizers, raw_ops
 from tf_sparse_ops._gradients import of_ops  # noqa: F401
 from tf_sparse_ops._private.costs import CostWarning
 from tf_sparse_ops._private.library import library_path
@@ -20,6 +20,7 @@ __all__ = [
     "SliceVariable",
     "callbacks",
     "compat",
+    "distribute",
     "explain",
     "layers",
     "library_path",

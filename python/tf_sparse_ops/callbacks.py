@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
+from tf_sparse_ops._backends.workers import Workers
+from tf_sparse_ops._private import trainer_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._tuning import delta_file
 from tf_sparse_ops._tuning.deltas import save_delta
 from tf_sparse_ops._tuning.trained import tracking_of
+from tf_sparse_ops.distribute import _checkpoints, _folder, save_checkpoint
 
-__all__ = ["DeltaCheckpoint"]
+__all__ = ["BackupAndRestore", "DeltaCheckpoint", "ModelCheckpoint"]
 
 
 class _SavedBy:
@@ -25,6 +29,78 @@ class _SavedBy:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+
+class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """`keras.callbacks.ModelCheckpoint` for several workers, by `tso.distribute.save_checkpoint`.
+
+    >>> model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2)])
+    >>> model.compile(tso.optimizers.Adam(), loss="mse")
+    >>> best = tso.callbacks.ModelCheckpoint("best", monitor="loss", save_best_only=True)
+    >>> _ = model.fit(np.ones((2, 3)), np.ones((2, 2)), epochs=2, callbacks=[best], verbose=0)
+    >>> tso.distribute.load_checkpoint(model, "best")
+
+    Args:
+        filepath: The folder of the checkpoint. It may hold fields such as `{epoch}`.
+        *args: The other arguments of the Keras class. `save_weights_only` changes nothing.
+        **kwargs: The same, by name.
+    """
+
+    def __init__(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if os.fspath(filepath).endswith((".h5", ".keras")):
+            raise ValueError(f"filepath = {filepath!r}, but this callback writes a folder.")
+        super().__init__("any.weights.h5", *args, **kwargs)  # Keras would refuse a folder's name.
+        self.filepath = os.fspath(filepath)
+
+    @property
+    def model(self) -> _SavedBy | None:
+        model = super().model
+        return None if model is None else _SavedBy(model, functools.partial(save_checkpoint, model))
+
+
+class BackupAndRestore(keras.callbacks.Callback):
+    """Saves a checkpoint after each epoch. When `fit` is started again, it goes on from there.
+
+    It is `keras.callbacks.BackupAndRestore` for several workers, of which any may die at any time.
+    The new run may have another number of them.
+
+    >>> model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2)])
+    >>> model.compile(tso.optimizers.Adam(), loss="mse")
+    >>> backup = tso.callbacks.BackupAndRestore("backup", delete_checkpoint=False)
+    >>> data = np.ones((2, 3)), np.ones((2, 2))
+    >>> _ = model.fit(*data, epochs=2, callbacks=[backup], verbose=0)
+    >>> model.fit(*data, epochs=3, callbacks=[backup], verbose=0).epoch
+    [2]
+
+    Args:
+        backup_dir: The folder of the checkpoint, which all workers share.
+        delete_checkpoint: Whether the checkpoint is removed when training has ended.
+    """
+
+    def __init__(
+        self, backup_dir: str | os.PathLike[str], *, delete_checkpoint: bool = True
+    ) -> None:
+        super().__init__()
+        if not os.fspath(backup_dir):
+            raise ValueError("backup_dir is empty, but it must name a folder.")
+        self.backup_dir, self.delete_checkpoint = os.fspath(backup_dir), delete_checkpoint
+
+    @property
+    def _workers(self) -> Workers:
+        return Workers.of(self.model.distribute_strategy)
+
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
+        if any(self._workers.tell(_folder.exists(self.backup_dir))):
+            notes = _checkpoints.load(self.model, self.backup_dir)
+            trainer_names.start_at_epoch(self.model, notes.get("epochs"))
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
+        _checkpoints.save(self.model, self.backup_dir, {"epochs": epoch + 1})
+
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
+        trainer_names.start_at_epoch(self.model, None)
+        if self.delete_checkpoint:
+            self._workers.on_chief(lambda: _folder.remove(self.backup_dir))
 
 
 class DeltaCheckpoint(keras.callbacks.ModelCheckpoint):
@@ -82,9 +158,13 @@ class DeltaCheckpoint(keras.callbacks.ModelCheckpoint):
         return int(tracking[0].chain.numpy()[0]) if tracking else None
 
     def _save(self, path: str) -> None:
-        if (count := self._links_so_far()) and 0 < _number_in_chain(path) <= count:
-            raise _breaks_the_chain(path)
-        save_delta(super().model, path, slices=self._slices)
+        def check() -> None:
+            if count and 0 < _number_in_chain(path) <= count:
+                raise _breaks_the_chain(path)
+
+        model, count = super().model, self._links_so_far()
+        Workers.of(model.distribute_strategy).together(check)  # Before any of them writes.
+        save_delta(model, path, slices=self._slices)
 
 
 def _number_in_chain(path: str) -> int:

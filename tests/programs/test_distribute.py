@@ -2,15 +2,12 @@
 
 import contextlib
 import itertools
-import json
 import signal
-import time
 
 import cluster
 import costs
 import keras
 import numpy as np
-import portpicker
 import processes
 import pytest
 import tensorflow as tf
@@ -178,48 +175,6 @@ def test_every_write_to_a_mirrored_slice_reaches_every_copy(mirrored, write):
     assert_close(parent.values, [[1, 5, 1]] * 2)
 
 
-class Cluster:
-    """Processes on loopback that run `cluster.py`."""
-
-    def __init__(self, folder, **jobs):
-        self.folder, self.processes = folder, []
-        self.spec = {
-            job: [f"localhost:{portpicker.pick_unused_port()}" for _ in range(n)]
-            for job, n in jobs.items()
-        }
-
-    def start(self, job, index, *arguments):
-        config = json.dumps({"cluster": self.spec, "task": {"type": job, "index": index}})
-        log = self.folder / f"{job}{index}.log"
-        environment = {"TF_CONFIG": config, "CUDA_VISIBLE_DEVICES": "", "no_proxy": "localhost"}
-        process = processes.start(
-            cluster.__file__, self.folder, *arguments, out=log, errors=log, **environment
-        )
-        self.processes.append(process)
-        return process
-
-    def logs(self):
-        return "\n".join(
-            f"{path.name}: {path.read_text()[-3000:]}" for path in self.folder.glob("*.log")
-        )
-
-    def wait(self, condition):
-        deadline = time.monotonic() + 200
-        while not condition():
-            failed = any(process.exitcode not in (None, 0) for process in self.processes)
-            assert not failed, self.logs()
-            assert time.monotonic() < deadline, self.logs()
-            time.sleep(0.1)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for process in self.processes:
-            process.kill()
-            process.join()
-
-
 def assert_equals_one_process(folder, kinds, name):
     for kind in kinds:
         model = cluster.build(kind)
@@ -232,13 +187,13 @@ def assert_equals_one_process(folder, kinds, name):
 
 
 def test_two_workers_resume_after_one_is_killed(tmp_path):
-    with Cluster(tmp_path, worker=2) as first:
+    with processes.Cluster(cluster.__file__, tmp_path, worker=2) as first:
         workers = [first.start("worker", i, "multi_worker", "stall") for i in range(2)]
         first.wait((tmp_path / "stalled").exists)
         workers[1].kill()
         workers[1].join()
         assert workers[1].exitcode == -signal.SIGKILL
-    with Cluster(tmp_path, worker=2) as second:
+    with processes.Cluster(cluster.__file__, tmp_path, worker=2) as second:
         workers = [second.start("worker", i, "multi_worker") for i in range(2)]
         second.wait(lambda: all(worker.exitcode == 0 for worker in workers))
         assert "Resuming at step 3" in second.logs()
@@ -247,7 +202,7 @@ def test_two_workers_resume_after_one_is_killed(tmp_path):
 
 
 def test_a_table_sharded_over_two_parameter_servers(tmp_path):
-    with Cluster(tmp_path, chief=1, worker=1, ps=2) as running:
+    with processes.Cluster(cluster.__file__, tmp_path, chief=1, worker=1, ps=2) as running:
         for job, index in [("ps", 0), ("ps", 1), ("worker", 0)]:
             running.start(job, index, "serve")
         chief = running.start("chief", 0, "coordinate")

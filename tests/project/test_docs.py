@@ -49,7 +49,7 @@ def test_links(page):
 
 PUBLIC = [
     getattr(module, name)
-    for module in (tso, tso.callbacks, tso.compat, tso.layers, tso.optimizers)
+    for module in (tso, tso.callbacks, tso.compat, tso.distribute, tso.layers, tso.optimizers)
     for name in module.__all__
     if callable(getattr(module, name)) and name != "library_path"
 ]

@@ -25,6 +25,9 @@ needs_cuda_build = pytest.mark.skipif(
 )
 
 
+HOST_OPS = ("KeyMap", "TensorHashRows", "ResourceReplaceRows", "TensorRoute", "TensorReceive")
+
+
 def op_names():
     wrappers = tf.load_op_library(str(LIBRARY))
     functions = inspect.getmembers(wrappers, inspect.isfunction)
@@ -55,7 +58,7 @@ def test_every_op_has_a_kernel_for_every_dtype(device):
         allowed = {a.name: a.allowed_values.list.type for a in op_def_registry.get(op).attr}
         attribute = next((name for name in ("T", "dtype", "Tindices") if name in allowed), None)
         # These have one kernel for all dtypes.
-        is_for_the_host = op.startswith(("KeyMap", "TensorHashRows", "ResourceReplaceRows"))
+        is_for_the_host = op.startswith(HOST_OPS)
         if attribute is None or is_for_the_host:
             devices = [k.device_type for k in kernels.get_registered_kernels_for_op(op).kernel]
             assert (device in devices) == (device == "CPU" or not is_for_the_host), op

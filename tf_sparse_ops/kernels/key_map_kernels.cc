@@ -4,26 +4,13 @@
 #include "tf_sparse_ops/cpu/row_hashes.h"
 #include "tf_sparse_ops/kernels/slice_kernel.h"
 #include "tf_sparse_ops/kernels/variables.h"
+#include "tf_sparse_ops/kernels/words.h"
 
 namespace tso {
 namespace {
 
 using cpu::KeyMap;
 using cpu::Words;
-
-absl::Status ToWords(std::string_view name, const Tensor& tensor, Words* words) {
-  Array array;
-  TF_RETURN_IF_ERROR(ToArray(name, tensor, &array));
-  return ToAbsl(Words::Of(name, array, words));
-}
-
-absl::Status Output(OpKernelContext* context, int index, const tensorflow::TensorShape& shape,
-                    Words* words) {
-  Tensor* output;
-  TF_RETURN_IF_ERROR(context->allocate_output(index, shape, &output));
-  *words = {static_cast<int64_t*>(output->data()), output->NumElements()};
-  return absl::OkStatus();
-}
 
 absl::Status ReadSizes(OpKernelConstruction* context, cpu::KeyMapSpec* spec) {
   TF_RETURN_IF_ERROR(context->GetAttr("capacity", &spec->capacity));

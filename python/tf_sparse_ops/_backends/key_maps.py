@@ -17,7 +17,7 @@ POLICIES = ("none", "lru", "lfu")
 # The places of the header's words.
 TIME, HELD_SINCE, RENEWED, USED, EVICTIONS, WAITING_USED, ORDER, FREED_WHILE_HELD = range(8)
 KEPT_BY_RESIZING = [TIME, HELD_SINCE, EVICTIONS, ORDER, FREED_WHILE_HELD]
-_HEADER = 8
+HEADER = 8
 _FEWEST_WAITING = 1024
 Words = TypeVar("Words", tf.Tensor, np.ndarray)
 
@@ -78,7 +78,7 @@ class Layout:
 
     @property
     def table(self) -> Roster:
-        return Roster(_HEADER, self.capacity)
+        return Roster(HEADER, self.capacity)
 
     @property
     def waiting_list(self) -> Roster:

@@ -5,22 +5,21 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import id_checks, id_ops, id_padding, shape_checks
+from tf_sparse_ops._backends import id_checks, id_ops, id_padding, joining, shape_checks
 from tf_sparse_ops._backends.arrays import move_axis
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, widen
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids, View
-from tf_sparse_ops._geometry.sizes import along, as_shape, reshape
+from tf_sparse_ops._geometry.sizes import along, reshape
 from tf_sparse_ops._private.aliases import Transform
 
-# What replicas send to each other, which is gradients in any nest, and
-# the function that makes a gradient of their sum.
-Message: TypeAlias = tuple[Any, Callable[[Any], "Gradient"]]
+# The tensors that replicas join, and the function that makes a gradient of the results.
+Message: TypeAlias = tuple[list[tf.Tensor], Callable[..., "Gradient"]]
 
 
 class Gradient(abc.ABC):
@@ -41,10 +40,6 @@ class Gradient(abc.ABC):
     @abc.abstractmethod
     def summed(self) -> Gradient:
         """The same gradient with one number for each element, as norms and clipping need."""
-
-    @abc.abstractmethod
-    def to_message(self, shape: Sequence[int]) -> Message:
-        """How the gradient of a variable of `shape` is summed over replicas."""
 
     def checks(self, shape: Sequence[int], device: str) -> list[tf.Tensor]:
         """What raises if the gradient does not fit a variable of `shape` on `device`."""
@@ -82,9 +77,6 @@ class Dense(Gradient):
 
     def summed(self) -> Dense:
         return self
-
-    def to_message(self, shape: Sequence[int]) -> Message:
-        return self.values, Dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,16 +143,15 @@ class Rows(Gradient):
         ids = self.ids
         return Rows(id_ops.sum_repeats(widen(self.values), ids.values, ids.axis, to_all=False), ids)
 
-    def to_message(self, shape: Sequence[int]) -> Message:
-        axis, sizes = self.ids.axis, list(shape)
-        sizes.insert(0, sizes.pop(axis))
+    def to_message(self) -> Message:
+        """How it is summed over replicas."""
 
-        def receive(total: tf.IndexedSlices) -> Rows:
-            rows = Rows.of(total, sizes, skips_bad_ids=self.ids.skips_bad_ids)
-            return Rows(move_axis(rows.values, 0, axis), dataclasses.replace(rows.ids, axis=axis))
+        def receive(values: tf.Tensor, ids: tf.Tensor) -> Rows:
+            own = dataclasses.replace(self.ids, values=ids, are_checked=False)
+            return Rows(move_axis(values, 0, own.axis), own)
 
-        values, ids = move_axis(self.values, axis, 0), tf.cast(self.ids.values, tf.int64)
-        return tf.IndexedSlices(values, ids, tf.constant(sizes, tf.int64)), receive
+        values = move_axis(self.values, self.ids.axis, 0)
+        return [values, tf.cast(self.ids.values, tf.int64)], receive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,8 +212,6 @@ class Bagged(Gradient):
         return self.to_rows().summed()
 
     def clipped(self, limit: float) -> Gradient:
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1:  # Each clips before they add up.
-            return super().clipped(limit)
         return dataclasses.replace(
             self, clip_value=tf.constant(limit, arithmetic_type(self.values.dtype))
         )
@@ -238,20 +227,17 @@ class Bagged(Gradient):
         sums = tf.where(ends[1:] > ends[:-1], sums, tf.zeros((), sums.dtype))
         return sums if weights is None else tf.concat([sums, weights], 0)
 
-    def to_message(self, shape: Sequence[int]) -> Message:
-        # Replicas sum `tf.IndexedSlices` by joining them, and never look at the indices.
-        def receive(totals: list[tf.IndexedSlices]) -> Bagged:
-            by_bag, by_id = totals
-            weights = None if self.bags.weights is None else by_id.values
-            ids = dataclasses.replace(self.ids, values=by_id.indices)
-            return Bagged(by_bag.values, ids, _bags(by_bag.indices, weights), self.size)
+    def to_message(self) -> Message:
+        """How it is summed over replicas."""
 
-        by_bag = tf.IndexedSlices(self.values, self._lengths(), as_shape(shape, tf.int64))
-        ids = tf.cast(self.ids.values, tf.int64)
-        return [
-            by_bag,
-            tf.IndexedSlices(self._weights(), ids, as_shape(shape[:1], tf.int64)),
-        ], receive
+        def receive(
+            values: tf.Tensor, ids: tf.Tensor, lengths: tf.Tensor, weights: tf.Tensor | None = None
+        ) -> Bagged:
+            own = dataclasses.replace(self.ids, values=ids)
+            return Bagged(values, own, _bags(lengths, weights), self.size)
+
+        weights = [] if self.bags.weights is None else [self.bags.weights]
+        return [self.values, tf.cast(self.ids.values, tf.int64), self._lengths(), *weights], receive
 
     def to_update(
         self, rule: Rule, variable: View, slots: Sequence[View], decay: tf.Tensor | None = None
@@ -265,11 +251,16 @@ def _bags(lengths: tf.Tensor, weights: tf.Tensor | None) -> Bags:
     return Bags(tf.pad(tf.cumsum(lengths), [[1, 0]]), weights)
 
 
-def all_reduce(gradients: Sequence[Gradient], shapes: Sequence[Sequence[int]]) -> list[Gradient]:
-    """Sums the gradients of variables of `shapes` over replicas. Sparse ones stay sparse."""
-    if not gradients or tf.distribute.get_strategy().num_replicas_in_sync == 1:
-        return list(gradients)
-    messages = [g.to_message(shape) for g, shape in zip(gradients, shapes, strict=True)]
-    context = tf.distribute.get_replica_context()
-    totals = context.all_reduce(tf.distribute.ReduceOp.SUM, [sent for sent, _ in messages])
-    return [receive(total) for (_, receive), total in zip(messages, totals, strict=True)]
+def all_reduce(gradients: Sequence[Gradient]) -> list[Gradient]:
+    """Sums the gradients over the replicas. Sparse ones stay sparse, and travel together."""
+    totals = list(gradients)
+    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+        return totals
+    sparse = {i: x.to_message() for i, x in enumerate(gradients) if isinstance(x, Rows | Bagged)}
+    received = iter(joining.joined([tensor for sent, _ in sparse.values() for tensor in sent]))
+    for i, (sent, receive) in sparse.items():
+        totals[i] = receive(*(next(received) for _ in sent))
+    if dense := {i: one.values for i, one in enumerate(gradients) if i not in sparse}:
+        for i, values in tf.distribute.get_replica_context().all_reduce("SUM", dense).items():
+            totals[i] = Dense(values)
+    return totals

@@ -73,14 +73,21 @@ def under_own_path(layer: keras.Layer) -> contextlib.AbstractContextManager[obje
 
 
 @contextlib.contextmanager
-def quantizing(layer: keras.Layer, mode: str) -> Iterator[None]:
-    """A scope in which a built layer replaces its weights. Keras then knows it as quantized."""
+def replacing_weights(layer: keras.Layer) -> Iterator[None]:
+    """A scope in which a built layer may delete weights and make others."""
     layer._tracker.unlock()
     try:
         with under_own_path(layer):
             yield
     finally:
         layer._tracker.lock()
+
+
+@contextlib.contextmanager
+def quantizing(layer: keras.Layer, mode: str) -> Iterator[None]:
+    """The same, after which Keras knows the layer as quantized."""
+    with replacing_weights(layer):
+        yield
     mark_quantized(layer)
     if layer.quantization_mode is None:
         layer.dtype_policy = f"{mode}_from_{layer.dtype_policy.name}"
@@ -94,6 +101,13 @@ def mark_quantized(layer: keras.Layer) -> None:
 def table_weight(layer: keras.layers.Embedding) -> keras.Variable:
     """The weight that holds the table. With LoRA, `layer.embeddings` is a sum and not a weight."""
     return layer._embeddings
+
+
+def set_table_weight(layer: keras.layers.Embedding, weight: keras.Variable) -> None:
+    """Gives the layer that weight, in place of any that it had."""
+    if "_embeddings" in vars(layer):
+        del layer._embeddings
+    layer._embeddings = weight
 
 
 def is_stock_table(weight: AnyVariable) -> bool:

@@ -106,12 +106,14 @@ def scratch_variable(value: tf.Tensor) -> tf.Variable:
     return resource_variable_ops.ResourceVariable(value, trainable=False)
 
 
-def undistributed_variables() -> contextlib.AbstractContextManager[None]:
-    """A scope in which no strategy gets to make a new variable."""
+def undistributed_variables(**attributes: object) -> contextlib.AbstractContextManager[None]:
+    """A scope in which no strategy gets to make a new variable. Each is given `attributes`."""
 
     def create(_: object, **arguments: Any) -> tf.Variable:
         names = ("initial_value", "trainable", "name", "dtype", "shape")
-        return resource_variable_ops.ResourceVariable(**{name: arguments[name] for name in names})
+        variable = resource_variable_ops.ResourceVariable(**{x: arguments[x] for x in names})
+        vars(variable).update(attributes)
+        return variable
 
     return tf.variable_creator_scope(create)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -15,10 +16,12 @@ from tf_sparse_ops._geometry.sizes import count_up
 from tf_sparse_ops._private import library, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Value
 from tf_sparse_ops._private.keras_names import label
+from tf_sparse_ops._tables.late_gradients import Guard
 from tf_sparse_ops._tables.ownership import Ownership
 from tf_sparse_ops._tables.resizing import Fitter
 from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._variables import access, pending, replicas
+from tf_sparse_ops._variables.shares import share_of
 
 SAMPLE_BITS = 10  # The initializer's sample has 2^10 rows.
 _ROWS_PER_PART = 1024
@@ -40,6 +43,7 @@ class Keys:
         layout: That of the map.
         policy: How keys are admitted.
         ownership: Which optimizer resets the rows.
+        guard: On a parameter server, what keeps a late gradient off a row's next owner.
         fitter: Brings a saved table to this one's capacity.
         was_not_told_of_training: Whether the last gradient came through a lookup that got no
             `training` argument.
@@ -61,6 +65,7 @@ class Keys:
             f"Another optimizer has been built for {label(table)} since this one. A "
             "DynamicEmbedding can have only one; make a new optimizer.",
         )
+        self.guard = Guard(table, words) if replicas.is_on_server(table) else None
         self.fitter = Fitter(storage, words, layout)
         self._work = pending.Work(before_replace=self._before_replace)
         self._work.attach(words)
@@ -103,14 +108,22 @@ class Keys:
             else rows
         )
 
-    def admit(self, keys: tf.Tensor, *, hold: bool) -> tf.Tensor:
-        """The same in training. All replicas count as one batch."""
+    @property
+    def has_copies(self) -> bool:
+        """Whether other replicas are running, whose maps must stay equal to this one."""
+        return replicas.are_running() and not share_of(self.table)
+
+    def admit(self, keys: tf.Tensor, batch: tf.Tensor | None, *, hold: bool) -> tf.Tensor:
+        """The same in training. Where the map has copies, `batch` has the keys of all replicas."""
         policy = dataclasses.replace(self.policy, hold=hold)
-        if not replicas.are_running():
-            return self._admit(keys, policy)
-        batch = tf.distribute.get_replica_context().all_gather(keys, 0)
+        if batch is None:
+            with self._locked():
+                return self._admit(keys, policy)
         replicas.once(lambda: self._admit(batch, policy))
         return self.find(keys)
+
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return self.guard.locked() if self.guard else contextlib.nullcontext()
 
     def _admit(self, keys: tf.Tensor, policy: Policy) -> tf.Tensor:
         backend, weight = backend_for(self._map.view), self.table
@@ -160,13 +173,14 @@ class Keys:
     def insert(self, keys: tf.Tensor, values: tf.Tensor) -> None:
         """Gives the keys rows at once, and those rows `values` and fresh optimizer state."""
         policy = dataclasses.replace(self.policy, min_count=1)
-        rows = backend_for(self._map.view).admit_keys(self._map, keys, policy).rows
-        self.storage.write(rows, values, by=[self])
-        self._reset(Ids(rows))
+        with self._locked():
+            rows = backend_for(self._map.view).admit_keys(self._map, keys, policy).rows
+            self.storage.write(rows, values, by=[self])
+            self._reset(Ids(rows))
 
     def remove(self, keys: tf.Tensor, unseen_for: int = -1) -> int:
         """Erases keys as the op KeyMapRemove does, and their rows. Returns the number of those."""
-        with self.storage.replacing([]):
+        with self._locked(), self.storage.replacing([]):
             rows = library.load().key_map_remove(
                 self._map.view.handle,
                 keys,

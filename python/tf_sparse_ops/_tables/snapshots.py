@@ -8,12 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._backends import key_maps
+from tf_sparse_ops._backends.id_ops import as_vector
 from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import library
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._variables import access, replicas
+from tf_sparse_ops._variables.shares import share_of
 
 _POSITION_SHIFT = 40  # A weight has fewer than 2^40 rows.
 
@@ -40,10 +42,12 @@ class Snapshot:
         values: The values.
         keys: The keys of its rows, if it is the table of a `DynamicEmbedding`.
         words: The map of those keys, which was read just before the values.
+        share: Which rows they are, if the table is divided among workers.
     """
 
     def __init__(self, weight: AnyVariable) -> None:
         self.keys, self._host = keys_of(weight), replicas.host_of(weight)
+        self.share = share_of(weight)
         self.words = self.keys and access.for_reading(self.keys.words).read_parent()
         self.values = access.for_reading(weight).read_parent()
 
@@ -70,4 +74,16 @@ class Snapshot:
     def _hash(self, values: tf.Tensor | np.ndarray, position: int) -> tuple[tf.Tensor, int]:
         with tf.device(self._host):
             hashes, digest = library.load().tensor_hash_rows(values, position << _POSITION_SHIFT)
+        if self.share is not None:  # The digest goes by the rows' numbers in the whole table.
+            digest = tf.reduce_sum(self._terms(hashes, position))
         return hashes, int(digest)
+
+    def _terms(self, hashes: tf.Tensor, position: int) -> tf.Tensor:
+        """What a digest sums."""
+        rows = as_vector(self.share.rows if self.share else range(len(hashes)))
+        return key_maps.hash_keys(hashes + key_maps.hash_keys(rows + (position << _POSITION_SHIFT)))
+
+    def digest_without(self, rows: np.ndarray) -> int:
+        """A digest of all other rows, and their keys. Those of a table's shares add up."""
+        terms = self._terms(self.hashes()[0], 0).numpy()
+        return int(np.delete(terms, rows.astype(np.int64)).sum())

@@ -15,6 +15,7 @@ from tf_sparse_ops._tables.exact import ExactRows
 from tf_sparse_ops._tables.keys import Keys
 from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._variables import access, pending, replicas
+from tf_sparse_ops._variables.shares import share_of
 
 
 class Table:
@@ -40,11 +41,17 @@ class Table:
         pending.watch(weight)
 
     def check_stock_optimizer(self, optimizer: Optimizer) -> None:
-        """Raises if `optimizer`, which knows nothing of keys, would train this table wrongly."""
+        """Raises if `optimizer`, which knows of neither keys nor shares, would be wrong."""
         if self.keys is not None:
             raise ValueError(
                 f"{type(optimizer).__name__} is a stock optimizer, which would hand the state of "
                 f"an evicted key of {label(self.weight)} to the next. Use one of "
+                "tf_sparse_ops.optimizers."
+            )
+        if share_of(self.weight):
+            raise ValueError(
+                f"{type(optimizer).__name__} is a stock optimizer, which would sum the gradients "
+                f"of different rows of {label(self.weight)} over the workers. Use one of "
                 "tf_sparse_ops.optimizers."
             )
 

@@ -6,10 +6,11 @@ A delta names the model that it applies to by a digest: a sum over all rows of a
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +22,7 @@ from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._private.tf_names import unique_id
 from tf_sparse_ops._tables.snapshots import Snapshot
-from tf_sparse_ops._tuning import bases, delta_file, key_entries
+from tf_sparse_ops._tuning import bases, delta_file, divided, key_entries
 from tf_sparse_ops._tuning.delta_file import Delta, Entry
 from tf_sparse_ops.optimizers._features.changes import Changes
 
@@ -45,17 +46,23 @@ class _Weights:
         hashes, share = snapshot.hashes(self.positions[uid], without)
         if snapshot.keys is not None:
             share += snapshot.digest_of_keys(self.positions[unique_id(snapshot.keys.words)])
+        share = _total(snapshot, share)
         # A serving copy has drawn another sample, which it never uses. So the digest omits it.
         return hashes, 0 if uid in self._samples else share
 
-    def digest(self, uids: Iterable[str] | None = None) -> int:
+    def digest(self, uids: Collection[str] | None = None) -> int:
         """That of the model, or the share of the weights with some ids."""
-        uids = self.by_id if uids is None else uids
+        uids = [uid for uid in self.by_id if uids is None or uid in uids]  # In one order for all.
         return _wrap(sum(self.hashes(uid, Snapshot(self.by_id[uid]))[1] for uid in uids))
 
 
 def _wrap(total: int) -> int:
     return (total + 2**63) % 2**64 - 2**63
+
+
+def _total(snapshot: Snapshot, digest: int) -> int:
+    """`digest`, summed over the workers if each has a share of the weight."""
+    return _wrap(sum(snapshot.share.workers.tell(digest))) if snapshot.share else digest
 
 
 def save_next(
@@ -70,7 +77,8 @@ def save_next(
     known = tracking[0].others.get(before, {}) | {k: v.hashes(before) for k, v in shipped.items()}
     # A weight whose last hashes are not known is written whole. Only a large one that nothing
     # trains is left out: by the first delta, which checks it, and wherever its digest is the same.
-    frozen = {uid for uid, weight in model.by_id.items() if math.prod(weight.shape) >= costs.LARGE}
+    shapes = divided.whole_shapes(weights)
+    frozen = {uid for uid in model.by_id if math.prod(shapes[model.positions[uid]]) >= costs.LARGE}
     frozen -= {*shipped, *map(unique_id, changing)}
     unchanged = frozen - known.keys()
     if unchanged and number:
@@ -79,13 +87,20 @@ def save_next(
             unchanged = set()
 
     entries: list[Entry] = []
-    hashes, shares, checksums = {}, {}, {}
+    hashes, shares, checksums, links = {}, {}, {}, {}
     for uid, weight in model.by_id.items():
         snapshot, slices = Snapshot(weight), shipped[uid].slices if uid in shipped else []
         hashes[uid], shares[uid] = model.hashes(uid, snapshot, slices)
         rows = _changed_rows(hashes[uid], hashes[uid] if uid in unchanged else known.get(uid))
-        regions = _regions(tuple(weight.shape), rows, slices)
         position, keys = model.positions[uid], snapshot.keys
+        if snapshot.share is not None:
+            of_map = None if keys is None else model.positions[unique_id(keys.words)]
+            entries += divided.entries(snapshot, rows, position, of_map)
+            if not number:
+                rest = _total(snapshot, snapshot.digest_without(rows))
+                links[f"{divided.UNWRITTEN}{position}"] = rest
+            continue
+        regions = _regions(tuple(weight.shape), rows, slices)
         entries += [Entry(position, one, _values_at(snapshot, one)) for one in regions]
         if not number:  # After the first, the digest takes the place of the slower checksums.
             checksums[position] = bases.checksum_outside(snapshot.values, regions)
@@ -96,9 +111,13 @@ def save_next(
                 checksums[position] = bases.checksum_outside(snapshot.words, [entry.region], keys)
 
     after = _wrap(sum(shares.values()))
-    base = [bases.describe(weight, checksums.get(i)) for i, weight in enumerate(weights)]
-    links = {"number": number + 1, "before": before, "after": after}
-    delta_file.write(path, Delta(base, entries, links))
+    base = [
+        dataclasses.replace(bases.describe(weight, checksums.get(i)), shape=shapes[i])
+        for i, weight in enumerate(weights)
+    ]
+    links |= {"number": number + 1, "before": before, "after": after}
+    delta = Delta(base, entries, links)
+    divided.workers_of(weights).on_chief(lambda: delta_file.write(path, delta))
     of_frozen = _wrap(sum(shares[uid] for uid in frozen))
     for uid, one in shipped.items():
         one.note(hashes.pop(uid), after, of_frozen)

@@ -18,13 +18,14 @@ from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.model_names import Model
 from tf_sparse_ops._private.paths import path_of
 from tf_sparse_ops._private.tf_names import unique_id
-from tf_sparse_ops._tuning import adapting, bases, chains, delta_file, key_entries, served
+from tf_sparse_ops._tuning import adapting, bases, chains, delta_file, divided, key_entries, served
 from tf_sparse_ops._tuning.delta_file import BaseWeight, Delta, Entry
 from tf_sparse_ops._tuning.served import Served
 from tf_sparse_ops._tuning.trained import check_optimizer_is_the_trainer, tracking_of, trained_by
 from tf_sparse_ops._tuning.weights import state_of, weights_of
 from tf_sparse_ops._variables.core import moving_of, weight_of
 from tf_sparse_ops._variables.selections import Selection
+from tf_sparse_ops._variables.shares import not_whole, share_of
 from tf_sparse_ops._variables.slice_variable import SliceVariable
 from tf_sparse_ops.optimizers._slices.plan import QUANTIZE_LAST
 
@@ -60,6 +61,11 @@ def save_delta(
     if slices is None and (tracking := tracking_of(model)):
         chains.save_next(path, weights, [*state_of(model), *map(weight_of, trained)], tracking)
         return
+    if any(map(share_of, weights)):
+        raise ValueError(
+            f"{model.name} has tables that are divided among the workers. Its deltas must be a "
+            "chain: give the optimizer track_changes=True, and pass no slices."
+        )
     if slices is None:
         check_optimizer_is_the_trainer(model)
     if not trained:
@@ -163,6 +169,8 @@ def read_for(
     With `strict`, it raises unless the values that `read` gives for them are the delta's base.
     """
     copy, problem = Served.of(model), f"{path} is a delta for another base model:"
+    for weight in filter(share_of, copy.weights):
+        raise not_whole(path_of(weight), "take a delta")
     if not strict:
         delta = delta_file.read(path)
         with _refusing(f"{path} does not fit this model:", is_quantized=copy.is_quantized):
@@ -179,6 +187,7 @@ def read_for(
     delta = delta_file.read(path, find)
     with _refusing(problem):
         bases.check_values(delta, weights, read)
+        divided.check_unwritten(delta, weights)
     return delta, weights
 
 

@@ -26,14 +26,14 @@ def os_errors(action: str, path: str) -> Iterator[None]:
         raise kinds.get(type(error), OSError)(f"Cannot {action} {path}: {error.message}") from None
 
 
-def replace(path: str, content: memoryview) -> None:
+def replace(path: str, content: bytes | memoryview) -> None:
     """Writes a draft beside `path`, and renames it. Any file system of `tf.io.gfile` will do."""
-    is_local = "://" not in path.removeprefix("file://")
+    is_local = _is_local(path)
     target = os.path.realpath(path.removeprefix("file://")) if is_local else path
     folder = os.path.dirname(target)
     if is_local and not os.path.isdir(folder):
         raise FileNotFoundError(f"Cannot write {path}, because {folder} is not a folder.")
-    draft = os.path.join(folder, f".delta-{uuid.uuid4().hex}")
+    draft = os.path.join(folder, f".draft-{uuid.uuid4().hex}")
     try:
         with os_errors("write", path):
             guard = _local_draft(draft, target) if is_local else contextlib.nullcontext()
@@ -49,6 +49,17 @@ def replace(path: str, content: memoryview) -> None:
         # The file is in place by now, and some file systems cannot sync a folder.
         with contextlib.suppress(OSError), _opened(folder, os.O_RDONLY) as descriptor:
             os.fsync(descriptor)
+
+
+def sync(path: str) -> None:
+    """Waits until a file that has been written is on its disk. Remote ones are when closed."""
+    if _is_local(path):
+        with _opened(path.removeprefix("file://"), os.O_RDONLY) as descriptor:
+            os.fsync(descriptor)
+
+
+def _is_local(path: str) -> bool:
+    return "://" not in path.removeprefix("file://")
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tf_sparse_ops._backends import key_maps
+from tf_sparse_ops._backends.key_maps import Layout
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._tables.keys import Keys
 from tf_sparse_ops._tables.snapshots import Snapshot
@@ -18,9 +19,14 @@ _COUNTERS = [key_maps.TIME, key_maps.EVICTIONS]
 def make(position: int, table: Snapshot, rows: np.ndarray) -> Entry:
     """The counters of the map at `position`, and then the keys and the scores of some rows."""
     assert table.keys is not None
-    layout = table.keys.layout
+    places = region_of(table.keys.layout, rows)
+    return Entry(position, places, np.asarray(table.words)[places.indices])
+
+
+def region_of(layout: Layout, rows: np.ndarray) -> Region:
+    """Where a map has those."""
     places = np.concatenate([_COUNTERS, layout.table.keys + rows, layout.table.scores + rows])
-    return Entry(position, Region.rows((layout.words,), places), np.asarray(table.words)[places])
+    return Region.rows((layout.words,), places)
 
 
 def loader(keys: Keys, of_map: Entry, of_table: Entry | None) -> Callable[[], None]:

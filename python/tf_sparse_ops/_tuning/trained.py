@@ -28,7 +28,7 @@ def trained_by(model: Model) -> list[AnyVariable]:
 
 def check_optimizer_is_the_trainer(model: Model) -> None:
     """Raises if a `SliceOptimizer` has been replaced by one that has not trained anything."""
-    if any(map(plan_of, nested(model.optimizer))) or int(model.optimizer.iterations):
+    if any(map(plan_of, nested(model.optimizer))) or model.optimizer.iterations.numpy():
         return
     if any(map(was_sliced, model.trainable_weights)):
         raise ValueError(

@@ -19,6 +19,7 @@ from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._geometry.region import Region
 from tf_sparse_ops._private import keras_names, patches, tf_names, trackables, versions
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
+from tf_sparse_ops._variables.shares import not_whole, share_of
 
 TABLE = "_tso_table"  # The attribute that holds what a layer and an optimizer share.
 _WORK = "_tso_pending_work"
@@ -176,6 +177,8 @@ class DeferredVariable(keras.Variable):
         super()._direct_assign(value)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
+        if share_of(self):
+            raise not_whole(self.path, "be in a tf.train.Checkpoint or a SavedModel")
         # A checkpoint calls this on every object before it reads or restores any. So catching
         # up here makes a table and its slots agree in the file.
         with tf_names.eager_mode():

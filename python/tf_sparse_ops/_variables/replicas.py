@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Value
+from tf_sparse_ops._variables.shares import share_of
 
 
 def is_mirrored(variable: AnyVariable) -> bool:
@@ -87,9 +88,19 @@ def host_of(variable: AnyVariable) -> str:
 @contextlib.contextmanager
 def on_host_of(variable: AnyVariable) -> Iterator[None]:
     """A scope for new variables with one copy in each process of `variable`, in main memory."""
-    host = host_of(variable)
-    with tf_names.creation_scope(), tf.device(host), tf_names.undistributed_variables():
+    host, share = host_of(variable), share_of(variable)
+    alone = share.making_variables() if share else tf_names.undistributed_variables()
+    with tf_names.creation_scope(), tf.device(host), alone:
         yield
+
+
+def unpartitioned() -> contextlib.AbstractContextManager[object]:
+    """A scope for a Keras weight, which cannot be one that a `variable_partitioner` has cut up."""
+    strategy = tf.distribute.get_strategy()
+    if not isinstance(strategy, tf.distribute.experimental.ParameterServerStrategy):
+        return contextlib.nullcontext()
+    # A scalar is never cut up, and goes to the server whose turn it is.
+    return strategy.extended.colocate_vars_with(tf.Variable(0.0, trainable=False))
 
 
 @contextlib.contextmanager
@@ -107,6 +118,9 @@ def beside(variable: AnyVariable) -> Iterator[None]:
     """A scope in which new variables are distributed and placed as `variable` is."""
     variable = tf_names.stored(variable)
     with scope_of(variable), contextlib.ExitStack() as stack:
-        if variable is not None:
+        if share := share_of(variable):
+            stack.enter_context(share.making_variables())
+            stack.enter_context(tf.device(variable.device))
+        elif variable is not None:
             stack.enter_context(tf.distribute.get_strategy().extended.colocate_vars_with(variable))
         yield

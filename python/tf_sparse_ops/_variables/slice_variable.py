@@ -13,11 +13,13 @@ from tf_sparse_ops._backends.views import View
 from tf_sparse_ops._geometry.numpy_keys import Key
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Op, Value
+from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables import stock_ops
 from tf_sparse_ops._variables.core import SliceCore, choose, default_name, storage_of
 from tf_sparse_ops._variables.methods import VariableMethods
 from tf_sparse_ops._variables.protocols import ActsAsResourceVariable
 from tf_sparse_ops._variables.sharded import ShardedSlice
+from tf_sparse_ops._variables.shares import share_of
 
 
 class SliceVariable(ActsAsResourceVariable, VariableMethods):
@@ -68,6 +70,11 @@ class SliceVariable(ActsAsResourceVariable, VariableMethods):
         sparse_gradient: bool = False,
     ) -> None:
         storage_of(parent)  # This gives a clear error if `parent` is not a variable.
+        if share_of(parent):
+            raise ValueError(
+                f"{label(parent)} is divided among the workers, so a slice would be other rows on "
+                "each. Train the whole table, or leave it out of the sharded collection."
+            )
         super().__init__(parent, choose(parent, key, indices, axis, sparse_gradient), name)
         stock_ops.install()
 

@@ -84,6 +84,11 @@ class FlatBags:
             totals = Bags(self.splits).sum_rows(totals[:, None], self.values)[:, 0]
         elif self.values.shape.rank == 2:
             totals = tf.reduce_sum(reshape(totals, sizes_of(self.values)), 1)
+        return self.divided(sums, totals, combiner)
+
+    @staticmethod
+    def divided(sums: tf.Tensor, totals: tf.Tensor, combiner: str) -> tf.Tensor:
+        """The same from each bag's total of the weights, or under "sqrtn" of their squares."""
         empty = tf.equal(totals, 0)  # These give zeros, and a finite gradient.
         totals = tf.where(empty, tf.ones_like(totals), totals)
         scales = 1 / totals if combiner == "mean" else tf.math.rsqrt(totals)

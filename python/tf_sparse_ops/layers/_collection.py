@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -11,16 +12,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_ops._backends.workers import Workers
 from tf_sparse_ops._private import keras_names, trackables
 from tf_sparse_ops._private.keras_names import Store
+from tf_sparse_ops.layers._across_workers import answer
 from tf_sparse_ops.layers._bags import Batch, Result
 from tf_sparse_ops.layers._dynamic_embedding import DynamicEmbedding
 from tf_sparse_ops.layers._embedding import Embedding
 from tf_sparse_ops.layers._embedding_bag import EmbeddingBag
-from tf_sparse_ops.layers._requests import answer
 from tf_sparse_ops.layers._table_layer import TableLayer, TableUser
 
 _KINDS = (Embedding, EmbeddingBag, DynamicEmbedding)
+_SMALLEST_DIVIDED = 2**16  # In numbers. To keep a copy of a smaller table costs next to nothing.
 
 
 class TableConfig(Protocol):
@@ -58,25 +61,34 @@ class EmbeddingCollection(TableUser):
     Args:
         features: For the name of each feature, an `Embedding`, `EmbeddingBag` or `DynamicEmbedding`
             of this package. Features that are given the same layer share its table.
+        sharding: With "auto", under a `tso.distribute.MultiWorkerStrategy`, each worker keeps only
+            its own rows of each table that has at least 65,536 numbers. Elsewhere it does nothing.
         **kwargs: The arguments of any Keras layer.
     """
 
     built: bool
 
-    def __init__(self, features: Mapping[str, TableLayer], **kwargs: Any) -> None:
+    def __init__(
+        self, features: Mapping[str, TableLayer], *, sharding: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**{"autocast": False, **kwargs})
         if not isinstance(features, Mapping) or not features:
             raise ValueError(
                 f"features must be a dict with at least one layer, but is {features!r}."
             )
+        if sharding not in (None, "auto"):
+            raise ValueError(f'sharding = {sharding!r}, but it must be "auto" or None.')
         for name, layer in features.items():
             _check_feature(name, layer)
+        self.sharding = sharding
         # Files go by the tables' order, so that must not depend on the order of the dict.
         self._tables = list({id(features[n]): features[n] for n in sorted(features)}.values())
         places = {id(layer): place for place, layer in enumerate(self._tables)}
         self.__dict__.update(_places={name: places[id(x)] for name, x in features.items()})
         for name, layer in features.items():  # A checkpoint does not follow the list.
             trackables.track(self, f"feature_{name}", layer)
+        if sharding and _divide_large(self._tables):
+            self.supports_jit = False
         self.supports_masking = any(layer.supports_masking for layer in self._tables)
         if not kwargs.get("trainable", True):
             self.trainable = False  # Now that it has the tables, this reaches them.
@@ -210,10 +222,14 @@ class EmbeddingCollection(TableUser):
         return {name: layer.compute_output_spec(ids[name]) for name, layer in layers.items()}
 
     def save_own_variables(self, store: Store) -> None:
+        for layer in self._tables:
+            layer._check_is_whole("be saved in a Keras file")
         store["features"] = np.frombuffer(json.dumps(self._places).encode(), np.uint8)
 
     def load_own_variables(self, store: Store) -> None:
         """Raises if a Keras file, which goes by the tables' order, would give one to another."""
+        for layer in self._tables:
+            layer._check_is_whole("load a Keras file")
         saved = json.loads(np.asarray(store["features"]).tobytes())
         common = saved.keys() & self._places.keys()
         unnamed = {*self._places.values()} - {self._places[name] for name in common}
@@ -226,13 +242,42 @@ class EmbeddingCollection(TableUser):
 
     def get_config(self) -> dict[str, Any]:
         tables = list(map(keras.layers.serialize, self._tables))
-        return super().get_config() | {"tables": tables, "features": list(self._places.items())}
+        own = {"tables": tables, "features": list(self._places.items()), "sharding": self.sharding}
+        return super().get_config() | own
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> EmbeddingCollection:
         config = dict(config)
         tables = list(map(keras.layers.deserialize, config.pop("tables")))
         return cls({name: tables[place] for name, place in config.pop("features")}, **config)
+
+
+def _divide_large(tables: list[TableLayer]) -> bool:
+    """Divides the large tables among the workers, if there are any. Returns whether it did."""
+    workers, strategy = Workers.of(), tf.distribute.get_strategy()
+    is_stock = type(strategy) is tf.distribute.MultiWorkerMirroredStrategy
+    if is_stock and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+        raise ValueError('sharding="auto" needs a tso.distribute.MultiWorkerStrategy.')
+    large = [
+        layer
+        for layer in tables
+        if math.prod(layer._table_shape) >= _SMALLEST_DIVIDED
+        and 1 < workers.count <= layer._table_shape[0]
+    ]
+    if large:
+        workers.check_can_swap()
+    if large and workers.replicas_each > 1:
+        raise ValueError(
+            f'sharding="auto" needs one device for each worker, but this one has '
+            f"{workers.replicas_each}. Start a worker for each GPU, with CUDA_VISIBLE_DEVICES."
+        )
+    new = [layer for layer in large if layer._share is None]
+    for layer in new:
+        if obstacle := layer._obstacle_to_dividing():
+            raise ValueError(f"{layer.name} cannot be divided among workers: it has {obstacle}.")
+    for layer in new:
+        layer._divide(workers)
+    return bool(large)
 
 
 def _as_tensors(given: object) -> object:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_ops._backends import key_maps
+from tf_sparse_ops._backends import key_maps, routing
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.key_maps import Layout, Policy
+from tf_sparse_ops._backends.workers import Workers
 from tf_sparse_ops._geometry.sizes import reshape, sizes_of
 from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import Value
@@ -19,9 +21,11 @@ from tf_sparse_ops._tables.keys import SAMPLE_BITS, Keys
 from tf_sparse_ops._tables.storage import Storage, quantized
 from tf_sparse_ops._tables.table import Table, keys_of
 from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables.shares import Share
+from tf_sparse_ops.layers._across_workers import answer
 from tf_sparse_ops.layers._bags import Batch, FlatBags, Result, check_combiner, pooled_shape
 from tf_sparse_ops.layers._keyed import Keyed
-from tf_sparse_ops.layers._requests import Request, Shard, answer
+from tf_sparse_ops.layers._requests import Request, Shard
 from tf_sparse_ops.layers._table_layer import TableLayer
 
 _GRACE_PER_WORKER = 8
@@ -95,12 +99,13 @@ class DynamicEmbedding(TableLayer):
         """Creates the table, the map and the initializer's sample."""
         if self.built:
             return
-        words = Layout.of(self.capacity, has_waiting_list=self.min_count > 1).words
+        words = Layout.of(self._rows, has_waiting_list=self.min_count > 1).words
         with keras_names.making_variables_now(), tf_names.creation_scope():
             self.embeddings = self._add_table(
                 self.variable_dtype if self.quantization_mode is None else "int8"
             )
-            with replicas.beside(self.embeddings):
+            # All workers have the same sample, so a key's first values do not depend on its worker.
+            with contextlib.nullcontext() if self._share else replicas.beside(self.embeddings):
                 self.sample = self.add_weight(
                     (2**SAMPLE_BITS, self.output_dim),
                     self.embeddings_initializer,
@@ -120,10 +125,31 @@ class DynamicEmbedding(TableLayer):
         self.built = True
 
     def _add_table(self, dtype: str) -> keras.Variable:
-        shape, trainable = (self.capacity, self.output_dim), dtype != "int8"
-        return self.add_weight(
-            shape, "zeros", dtype, trainable=trainable, autocast=False, name="embeddings"
-        )
+        shape, trainable = (self._rows, self.output_dim), dtype != "int8"
+        with self._share.making_variables() if self._share else replicas.unpartitioned():
+            return self.add_weight(
+                shape, "zeros", dtype, trainable=trainable, autocast=False, name="embeddings"
+            )
+
+    @property
+    def _rows(self) -> int:
+        """How many of the rows this process has."""
+        return len(self._share.rows) if self._share else self.capacity
+
+    @property
+    def _table_shape(self) -> tuple[int, int]:
+        return self.capacity, self.output_dim
+
+    def _obstacle_to_dividing(self) -> str | None:
+        obstacles = {
+            "been built already. Make the collection first": self.built,
+            "a quantized table": self.quantization_mode,
+            "evict=None, under which one worker could be full before the rest": not self.evict,
+        }
+        return next((name for name, has in obstacles.items() if has), None)
+
+    def _divide(self, workers: Workers) -> None:
+        self._share = Share(workers, self.capacity)
 
     def _add_scales(self) -> None:
         with replicas.beside(self.embeddings):
@@ -133,14 +159,15 @@ class DynamicEmbedding(TableLayer):
 
     def _share_table(self) -> None:
         # Workers do not wait for each other, so one worker's step may release keys whose gradient
-        # another has yet to apply. The grace protects the keys of the last few lookups.
+        # another has yet to apply. That gradient is dropped. The grace makes this rare, by keeping
+        # the keys of the last few lookups.
         on_servers = replicas.is_on_server(self.embeddings)
         others = (
             tf_names.worker_count(tf_names.strategy_of(self.embeddings)) - 1 if on_servers else 0
         )
         grace = _GRACE_PER_WORKER * others
         policy = Policy(self.min_count, self.evict or "none", grace=grace, mask_zero=self.mask_zero)
-        layout = Layout.fitting(self.capacity, self.key_map.shape[0])
+        layout = Layout.fitting(self._rows, self.key_map.shape[0])
         storage = Storage(self.embeddings, getattr(self, "embeddings_scale", None))
         Table(storage, Keys(storage, self.key_map, self.sample, layout, policy))
 
@@ -232,7 +259,7 @@ class DynamicEmbedding(TableLayer):
             self._shards(),
             bags,
             self.compute_dtype,
-            self.capacity,
+            self._rows,
             self.combiner or "sum",
             keyed=keyed,
         )
@@ -263,7 +290,7 @@ class DynamicEmbedding(TableLayer):
 
     @property
     def size(self) -> int:
-        """How many keys have a row."""
+        """How many keys have a row. Of a table that is divided among workers, how many here."""
         return len(self._keys.rows_in_use())
 
     @property
@@ -299,6 +326,10 @@ class DynamicEmbedding(TableLayer):
             raise ValueError(
                 "With mask_zero, key 0 and the empty string are padding, and take no row."
             )
+        if self._share is not None:  # Each worker is given all keys, and takes its own.
+            workers = self._share.workers
+            is_own = routing.owners_of(keys.numpy(), workers.count) == workers.rank
+            keys, values = keys[is_own], values[is_own]
         self._keys.insert(keys, tf.cast(values, self.variable_dtype))
 
     def remove(self, keys: Value) -> None:
@@ -341,6 +372,8 @@ class DynamicEmbedding(TableLayer):
         Args:
             old: The layer. It stays as it is.
         """
+        for layer in (self, old):
+            layer._check_is_whole("carry keys over")
         for name in ("output_dim", "variable_dtype", "quantization_mode"):
             if getattr(old, name) != getattr(self, name):
                 raise ValueError(

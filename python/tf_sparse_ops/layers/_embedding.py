@@ -11,8 +11,9 @@ from tf_sparse_ops._backends import id_checks, id_ops
 from tf_sparse_ops._geometry.sizes import plain_int
 from tf_sparse_ops._private import keras_names, trackables
 from tf_sparse_ops._tables.table import table_of
+from tf_sparse_ops.layers._across_workers import answer
 from tf_sparse_ops.layers._bags import Batch, FlatBags, as_row_numbers
-from tf_sparse_ops.layers._requests import Request, answer
+from tf_sparse_ops.layers._requests import Request
 from tf_sparse_ops.layers._table_layer import FixedTableLayer
 
 
@@ -47,6 +48,8 @@ class Embedding(FixedTableLayer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any) -> Any:
         """Looks up the rows for `inputs`."""
+        if self._share is not None:
+            return answer([self._request(inputs, None, None)])[0]
         table = None if self.lora_enabled else table_of(self.embeddings)
         if (
             table is None

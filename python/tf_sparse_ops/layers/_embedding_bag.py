@@ -15,8 +15,9 @@ from tf_sparse_ops._geometry.sizes import plain_int
 from tf_sparse_ops._private import trackables
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._tables import resharding
+from tf_sparse_ops.layers._across_workers import answer
 from tf_sparse_ops.layers._bags import Batch, FlatBags, as_row_numbers, check_combiner, pooled_shape
-from tf_sparse_ops.layers._requests import Request, Shard, answer
+from tf_sparse_ops.layers._requests import Request, Shard
 from tf_sparse_ops.layers._table_layer import FixedTableLayer
 
 _NO_LORA = "A table in several shards cannot have a LoRA."

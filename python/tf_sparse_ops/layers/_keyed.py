@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import linear
+from tf_sparse_ops._backends import joining, linear
 from tf_sparse_ops._geometry.sizes import reshape, sizes_of
 from tf_sparse_ops._private import keras_names, tf_names, trackables
 from tf_sparse_ops._tables.keys import Keys
@@ -18,7 +18,7 @@ def needs_stock_ops() -> bool:
     return bool(keras_names.in_stateless_scope() or trackables.in_save_context())
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Keyed:
     """How a layer looks up keys in one call.
 
@@ -27,18 +27,20 @@ class Keyed:
         keys: Those of its table.
         training: The argument of the call.
         admits: Whether keys are counted, and get rows.
+        repeats: How often each key counts, if repeats have been merged.
     """
 
     name: str
     keys: Keys
     training: bool | None
     admits: bool
+    repeats: tf.Tensor | None = None
 
-    def rows_of(self, keys: tf.Tensor) -> tf.Tensor:
-        """The row of each of a vector of keys, or -1."""
+    def rows_of(self, keys: tf.Tensor, batch: tf.Tensor | None) -> tf.Tensor:
+        """The row of each of a vector of keys, or -1. `batch` is as for `Keys.admit`."""
         if not needs_stock_ops():
             hold = tf_names.could_possibly_record()
-            return self.keys.admit(keys, hold=hold) if self.admits else self.keys.find(keys)
+            return self.keys.admit(keys, batch, hold=hold) if self.admits else self.keys.find(keys)
         if self.admits and not keras_names.in_symbolic_scope():
             raise ValueError(
                 f"{self.name} changes its weights in training, which an export, keras.remat "
@@ -48,6 +50,8 @@ class Keyed:
 
     def guarding_gradient(self, sums: tf.Tensor, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """`sums`, whose gradient raises, or makes the optimizer raise, where it would be wrong."""
+        if self.keys.guard and (self.admits or tf_names.could_possibly_record()):
+            self.keys.guard.note(_flat(keys), _flat(rows))
         if tf_names.could_possibly_record():
             self.keys.was_not_told_of_training = False
             return self._reported_in_gradient(sums) if self.training is None else sums
@@ -91,19 +95,27 @@ def rows_for(calls: Sequence[tuple[Keyed, tf.Tensor]]) -> list[tf.Tensor]:
 
     Otherwise the first call could evict a key that the second needs.
     """
-    by_table: dict[Keys, list[int]] = {}
+    by_table: dict[Keyed, list[int]] = {}
+    first_call: dict[Keys, Keyed] = {}
     for number, (how, _) in enumerate(calls):
-        by_table.setdefault(how.keys, []).append(number)
+        by_table.setdefault(first_call.setdefault(how.keys, how), []).append(number)
+    parts = [_flat(x) if how.repeats is None else tf.repeat(x, how.repeats) for how, x in calls]
+    own = {how: tf.concat([parts[i] for i in numbers], 0) for how, numbers in by_table.items()}
+    copied = [how for how in own if how.admits and how.keys.has_copies and not needs_stock_ops()]
+    batches = dict(zip(copied, joining.joined([own[how] for how in copied]), strict=True))
     found: dict[int, tf.Tensor] = {}
-    for numbers in by_table.values():
-        how, parts = calls[numbers[0]][0], [_flat(calls[number][1]) for number in numbers]
-        if parts[1:]:
-            lengths = [sizes_of(part)[0] for part in parts]
-            rows = tf.split(how.rows_of(tf.concat(parts, 0)), tf.stack(lengths), num=len(parts))
-        else:
-            rows = [how.rows_of(parts[0])]
+    for how, numbers in by_table.items():
+        rows = [how.rows_of(own[how], batches.get(how))]
+        if numbers[1:]:
+            lengths = tf.stack([sizes_of(parts[number])[0] for number in numbers])
+            rows = tf.split(rows[0], lengths, num=len(numbers))
         found.update(zip(numbers, rows, strict=True))
-    return [reshape(found[number], sizes_of(keys)) for number, (_, keys) in enumerate(calls)]
+    return [
+        reshape(found[number], sizes_of(keys))
+        if how.repeats is None
+        else tf.gather(found[number], tf.cumsum(how.repeats, exclusive=True))
+        for number, (how, keys) in enumerate(calls)
+    ]
 
 
 def _flat(tensor: tf.Tensor) -> tf.Tensor:

@@ -134,6 +134,13 @@ def _lookup(request: Request, shard: Shard, ids: tf.Tensor, weights: tf.Tensor |
     )
 
 
+def whole_lookup(request: Request) -> Lookup:
+    """What `request` asks of the whole table, for a look at its ids."""
+    lookup = _lookup(request, request.shards[0], request.bags.values, None)
+    is_masked = request.keyed.keys.policy.mask_zero if request.keyed else request.mask_zero
+    return dataclasses.replace(lookup, mask_zero=is_masked)
+
+
 def _brought_up_to_date(lookup: Lookup, storage: Storage) -> Lookup:
     """Finishes any work that was deferred on the rows of `lookup`."""
 

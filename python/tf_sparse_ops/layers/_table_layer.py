@@ -9,9 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_ops._backends.id_ops import as_vector
+from tf_sparse_ops._backends.views import Ids
+from tf_sparse_ops._backends.workers import Workers
 from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._tables import first_rows
 from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._tables.table import Table, table_of
+from tf_sparse_ops._variables import access, replicas
+from tf_sparse_ops._variables.shares import Share, not_whole
 from tf_sparse_ops.layers._bags import Batch
 from tf_sparse_ops.layers._requests import Request, Shard
 
@@ -36,6 +42,24 @@ class TableUser(keras.Layer):
 class TableLayer(TableUser):
     """A layer with one table, whose lookup a collection can make together with others."""
 
+    _share: Share | None = None  # This worker's rows, if the table is divided among workers.
+
+    def _divide(self, workers: Workers) -> None:
+        """Makes the layer keep only this worker's rows."""
+        raise NotImplementedError
+
+    def _obstacle_to_dividing(self) -> str | None:
+        """What the layer has that needs the whole table, if anything."""
+        raise NotImplementedError
+
+    @property
+    def _table_shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _check_is_whole(self, action: str) -> None:
+        if self._share is not None:
+            raise not_whole(self.name, action)
+
     def _request(self, ids: Batch, weights: Batch | None, training: bool | None) -> Request:
         """What a call with these arguments asks for."""
         raise NotImplementedError
@@ -46,6 +70,7 @@ class TableLayer(TableUser):
 
     def _check_can_quantize(self, mode: str | None) -> None:
         """Raises if `quantize` would."""
+        self._check_is_whole("be quantized")
         if mode == "int8" and self.compute_dtype == "float16":
             raise ValueError(
                 f"Keras has no int8 for float16, as {self.name} has. Use bfloat16 or float32."
@@ -72,10 +97,16 @@ class TableLayer(TableUser):
 class FixedTableLayer(TableLayer, keras.layers.Embedding):
     """The stock layer, with a table that our optimizers and lookups can find."""
 
+    built: bool
+
     @contextlib.contextmanager
     def _sharing_table(self) -> Iterator[None]:
         """A scope around a stock method that makes the table's weights."""
-        with keras_names.making_variables_now(), tf_names.creation_scope():
+        with (
+            keras_names.making_variables_now(),
+            tf_names.creation_scope(),
+            replicas.unpartitioned(),
+        ):
             yield
         weight = keras_names.table_weight(self)
         # On parameter servers the stock lookup is used, since exact mode is refused there.
@@ -89,12 +120,58 @@ class FixedTableLayer(TableLayer, keras.layers.Embedding):
 
     def build(self, input_shape: Any = None) -> None:
         """Creates the table."""
-        if not self.built:
-            with self._sharing_table():
+        if self.built:
+            return
+        with self._sharing_table():
+            if self._share is None:
                 keras.layers.Embedding.build(self, input_shape)
+            else:
+                weight = self._add_share(self._share)
+                first_rows.initialize(weight, self._share, self.embeddings_initializer)
+        self.built = True
+
+    def _add_share(self, share: Share) -> keras.Variable:
+        shape, constraint = (len(share.rows), self.output_dim), self.embeddings_constraint
+        with share.making_variables():
+            weight = self.add_weight(shape, "zeros", constraint=constraint, name="embeddings")
+        keras_names.set_table_weight(self, weight)
+        return weight
+
+    @property
+    def _table_shape(self) -> tuple[int, int]:
+        return self.input_dim, self.output_dim
+
+    def _obstacle_to_dividing(self) -> str | None:
+        axes = tf.nest.flatten(getattr(self.embeddings_constraint, "axis", []))
+        obstacles = {
+            "several shards": getattr(self, "shards", 1) > 1,
+            "a LoRA": self.lora_rank,
+            "a quantized table": self.quantization_mode,
+            "a regularizer. The optimizer's weight_decay works": self.embeddings_regularizer,
+            "a constraint that ties rows together": any(x is None or x % 2 == 0 for x in axes),
+            f"an initializer that may need all rows. {first_rows.ADVICE}": not (
+                self.built or first_rows.can_make_some(self.embeddings_initializer)
+            ),
+        }
+        return next((name for name, has in obstacles.items() if has), None)
+
+    def _divide(self, workers: Workers) -> None:
+        self._share = share = Share(workers, self.input_dim)
+        if self.built:  # As with `weights=`.
+            whole = keras_names.table_weight(self)
+            with self._sharing_table(), keras_names.replacing_weights(self):
+                weight = self._add_share(share)
+                weight.trainable = whole.trainable
+                first_rows.fill(weight, share, lambda x: access.read(whole, Ids(as_vector(x))))
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+        """As in the stock layer."""
+        self._check_is_whole("have a LoRA")
+        super().enable_lora(*args, **kwargs)
 
     def quantize(self, mode: Any = None, type_check: bool = True, **options: Any) -> None:
         """Quantizes the table, as the stock layer does. Lookups in int8 stay fused."""
+        self._check_is_whole("be quantized")
         is_subclass = not type(self).__module__.startswith(__package__)
         with self._sharing_table(), keras_names.under_own_path(self):
             super().quantize(mode, type_check and is_subclass, **options)

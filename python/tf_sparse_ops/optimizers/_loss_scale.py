@@ -21,6 +21,7 @@ from tf_sparse_ops.optimizers._base import register
 from tf_sparse_ops.optimizers._saving.keeping import KeepsState
 from tf_sparse_ops.optimizers._slice_optimizer import SliceOptimizer
 from tf_sparse_ops.optimizers._step.step import after_checks
+from tf_sparse_ops.optimizers._step.uneven_batches import by_batch_size
 from tf_sparse_ops.optimizers._wrapper import Wrapper
 
 _OWN_VARIABLES = 4  # Two that every optimizer has, and then the step counter and the scale.
@@ -113,7 +114,7 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Multiplies by the scale."""
-        return keras.ops.multiply(loss, self.dynamic_scale)
+        return keras.ops.multiply(by_batch_size(loss), self.dynamic_scale)
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets `variables`, which end with those of the inner optimizer."""

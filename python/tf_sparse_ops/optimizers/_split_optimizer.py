@@ -24,7 +24,7 @@ from tf_sparse_ops.optimizers._features import clipping
 from tf_sparse_ops.optimizers._nesting import nested
 from tf_sparse_ops.optimizers._saving.continuing import Continues, keeper_of
 from tf_sparse_ops.optimizers._step import refusals
-from tf_sparse_ops.optimizers._step.inputs import form_of
+from tf_sparse_ops.optimizers._step.inputs import form_of, summed_over_replicas
 from tf_sparse_ops.optimizers._step.step import after_checks
 from tf_sparse_ops.optimizers._step.trained import target_id, target_of
 
@@ -150,8 +150,10 @@ class SplitOptimizer(Delegating, Continues):
 
     def _clipper(self, forms: Sequence[Gradient], targets: Sequence[AnyVariable]) -> Transform:
         _check_parts(self.tables, self.others, self.global_clipnorm)
+        forms = summed_over_replicas(forms, targets) if clipping.clips_the_sum() else forms
         _, norms = clipping.with_norms(forms, list(map(access.place_of, targets)))
-        return clipping.global_clipper(norms, self.global_clipnorm * (self.loss_scale_factor or 1))
+        limit = self.global_clipnorm * (self.loss_scale_factor or 1)
+        return clipping.global_clipper(norms, targets, limit)
 
     @property
     def variables(self) -> list[keras.Variable]:

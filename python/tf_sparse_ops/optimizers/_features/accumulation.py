@@ -63,7 +63,7 @@ class Accumulation(Feature):
         def norms() -> list[tf.Tensor]:
             return [fold(Gradient.squared_norm, clear=False) for fold in folds]
 
-        clips = clippers(self.optimizer, norms, len(folds))
+        clips = clippers(self.optimizer, norms, [one.trained.variable for one in step.inputs])
         with step.updating() as write:
 
             def write_part(one: inputs.Input, clip: Transform, part: Gradient) -> float:

@@ -10,32 +10,52 @@ from tf_sparse_ops._backends import backend_for
 from tf_sparse_ops._backends.bags import BagGradient
 from tf_sparse_ops._backends.dtypes import arithmetic_type, float64, widen
 from tf_sparse_ops._backends.views import View
+from tf_sparse_ops._backends.workers import Workers
 from tf_sparse_ops._gradients.forms import Bagged, Gradient
-from tf_sparse_ops._private.aliases import Optimizer, Transform
-from tf_sparse_ops._variables import access
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, Transform
+from tf_sparse_ops._variables import access, replicas
+from tf_sparse_ops._variables.shares import share_of
 from tf_sparse_ops.optimizers._step.step import Feature, Step
 
 
 class Clipping(Feature):
-    """Works on each replica's own gradients, as Keras does. A sum of steps is clipped when due."""
+    """Works on each replica's own gradients, as Keras does. A sum of steps is clipped when due.
+
+    Under our own strategy it works on the sum over all workers, as one process would.
+    """
 
     def prepare(self, step: Step) -> None:
         optimizer = self.optimizer
         if optimizer.loss_scale_factor is not None:
             for one in step.inputs:
                 one.gradient = one.gradient.map(lambda x: widen(x) / optimizer.loss_scale_factor)
-        option, limit = _limit(optimizer) or (None, 0.0)
-        if option is None or not step.inputs or optimizer.gradient_accumulation_steps:
+        if not clips_the_sum():
+            self._clip(step, is_final=not replicas.are_running())
+
+    def after_sum(self, step: Step) -> None:
+        if clips_the_sum():
+            self._clip(step, is_final=True)
+
+    def _clip(self, step: Step, *, is_final: bool) -> None:
+        option, limit = _limit(self.optimizer) or (None, 0.0)
+        if option is None or not step.inputs or self.optimizer.gradient_accumulation_steps:
             return
         if option == "clipvalue":
             for one in step.inputs:
-                one.gradient = one.gradient.clipped(limit)
+                clipped = type(one.gradient).clipped if is_final else Gradient.clipped
+                one.gradient = clipped(one.gradient, limit)  # Bags leave the work to the update.
             return
-        places = [access.place_of(one.trained.variable) for one in step.inputs]
+        variables = [one.trained.variable for one in step.inputs]
+        places = list(map(access.place_of, variables))
         gradients, norms = with_norms([one.gradient for one in step.inputs], places)
-        clips = clippers(optimizer, lambda: norms, len(norms))
+        clips = clippers(self.optimizer, lambda: norms, variables)
         for one, gradient, clip in zip(step.inputs, gradients, clips, strict=True):
             one.gradient = gradient.map(clip)
+
+
+def clips_the_sum() -> bool:
+    """Whether gradients are clipped after they have been summed over the replicas."""
+    return Workers.of().count > 1
 
 
 def with_norms(
@@ -59,20 +79,32 @@ def _limit(optimizer: Optimizer) -> tuple[str, float] | None:
 
 
 def clippers(
-    optimizer: Optimizer, norms: Callable[[], Sequence[tf.Tensor]], count: int
+    optimizer: Optimizer, norms: Callable[[], Sequence[tf.Tensor]], variables: Sequence[AnyVariable]
 ) -> list[Transform]:
-    """How to clip each of `count` gradients. `norms` computes their squared norms, if need be."""
+    """How to clip each variable's gradient. `norms` computes their squared norms, if need be."""
     option, limit = _limit(optimizer) or (None, 0.0)
     if option == "clipnorm":
-        return [_scale_by(_factor(squares, limit)) for squares in norms()]
+        return [_scale_by(_factor(squares, limit)) for squares in _whole(norms(), variables)]
     if option == "global_clipnorm":
-        return [global_clipper(norms(), limit)] * count
-    return [lambda x: tf.clip_by_value(widen(x), -limit, limit) if option else x] * count
+        return [global_clipper(norms(), variables, limit)] * len(variables)
+    return [lambda x: tf.clip_by_value(widen(x), -limit, limit) if option else x] * len(variables)
 
 
-def global_clipper(norms: Sequence[tf.Tensor], limit: float) -> Transform:
+def _whole(norms: Sequence[tf.Tensor], variables: Sequence[AnyVariable]) -> list[tf.Tensor]:
+    """The squared norms, with that of the whole table in place of a worker's share."""
+    shares = {i: share for i, variable in enumerate(variables) if (share := share_of(variable))}
+    if not shares:
+        return list(norms)
+    everyone = shares[min(shares)].workers.gather(tf.stack([norms[i] for i in shares]))
+    totals = dict(zip(shares, tf.unstack(tf.reduce_sum(everyone, 0)), strict=True))
+    return [totals.get(i, norm) for i, norm in enumerate(norms)]
+
+
+def global_clipper(
+    norms: Sequence[tf.Tensor], variables: Sequence[AnyVariable], limit: float
+) -> Transform:
     """How to scale gradients with these squared norms, so that all together keep to `limit`."""
-    total = tf.add_n(list(norms))
+    total = tf.add_n(_whole(norms, variables))
     # As in Keras, a norm that is not finite makes every gradient NaN.
     return _scale_by(_factor(total, limit) + (total - total))
 

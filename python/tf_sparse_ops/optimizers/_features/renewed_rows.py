@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
+import tensorflow as tf
+
 from tf_sparse_ops._private.aliases import AnyVariable, Value
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.keys import Keys
+from tf_sparse_ops._tables.late_gradients import Guard
 from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops._variables.pending import Work
@@ -48,6 +51,24 @@ class RenewedRows(Feature):
                     )
                 step.checks += keys.ownership.check(self.optimizer)
         step.first_writes.append(lambda: self._reset(self._keys.values(), release=step.is_update))
+
+    def after_sum(self, step: Step) -> None:
+        self._locks: list[tuple[Guard, tf.Tensor]] = []
+        inputs = {one.trained: one for one in step.inputs if tf.inside_function()}
+        ready = [one.gradient.values for one in step.inputs]
+        for trained, keys in self._keys.items():  # All workers lock the tables in this order.
+            if keys.guard is not None and (one := inputs.get(trained)):
+                with tf.control_dependencies(ready):
+                    ready = [keys.guard.lock()]
+                with tf.control_dependencies(ready):
+                    one.gradient = keys.guard.without_late_rows(one.gradient, keys.find)
+                self._locks.append((keys.guard, ready[0]))
+                step.checks += ready
+
+    def after_step(self, step: Step) -> None:
+        while self._locks:
+            guard, lock = self._locks.pop()
+            guard.unlock(lock)
 
     def finish(self, one: Trained, *, ends_training: bool) -> None:
         if one in self._keys:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._private import keras_names, patches, tf_names, trackables
@@ -21,6 +22,7 @@ from tf_sparse_ops.optimizers._nesting import innermost
 from tf_sparse_ops.optimizers._saving.files import SavedState
 from tf_sparse_ops.optimizers._saving.manifest import Manifest
 from tf_sparse_ops.optimizers._saving.migration import Migration
+from tf_sparse_ops.optimizers._step.uneven_batches import by_batch_size
 
 # We want to see the saved optimizer before a restore writes anything. TensorFlow shows it to us
 # only for an edge that the live object lacks, so we tell it that two edges are missing:
@@ -165,6 +167,10 @@ class KeepsState(keras.optimizers.Optimizer):
             if variables is None:
                 raise _not_loaded(self.name, action)
             self.build(variables)
+
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """Multiplies by any loss scale, and under `fit` by this worker's part of the batch."""
+        return super().scale_loss(by_batch_size(loss))
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Excludes variables, with their slices, from weight decay. Call it before `build`."""

@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import shape_checks
 from tf_sparse_ops._backends.dtypes import arithmetic_type, is_trainable, to_reals
-from tf_sparse_ops._gradients import terms
+from tf_sparse_ops._gradients import forms, terms
 from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
 from tf_sparse_ops._gradients.stand_ins import sparse_form
 from tf_sparse_ops._private.aliases import AnyVariable, Optimizer, TapeGradient
 from tf_sparse_ops._variables import replicas
 from tf_sparse_ops._variables.core import moving_of
+from tf_sparse_ops._variables.shares import share_of
 from tf_sparse_ops.optimizers._step.trained import Trained
 
 
@@ -79,6 +80,15 @@ def form_of(given: TapeGradient, variable: AnyVariable) -> Gradient:
     return gradient.map(convert)
 
 
+def summed_over_replicas(
+    gradients: Sequence[Gradient], variables: Sequence[AnyVariable]
+) -> list[Gradient]:
+    """The gradient of a worker's share of a table has come from all workers already."""
+    copied = {i: one for i, one in enumerate(gradients) if not share_of(variables[i])}
+    sums = dict(zip(copied, forms.all_reduce(list(copied.values())), strict=True))
+    return [sums.get(i, one) for i, one in enumerate(gradients)]
+
+
 def repeated(inputs: Sequence[Input]) -> list[Input]:
     """Those inputs whose state another input has too."""
     uses = collections.Counter(one.trained for one in inputs)
@@ -97,6 +107,12 @@ def check_inputs(inputs: Sequence[Input], optimizer: Optimizer) -> None:
         for name in optimizer._slot_names():
             one.trained.slot(name)
         ids = one.gradient.ids
+        if ids is None and share_of(one.variable):
+            raise ValueError(
+                f"{one.variable.path} has a dense gradient, so something other than its layer "
+                "reads it, such as a tied output head. That sees only this worker's rows. Leave "
+                "the table out of the sharded collection."
+            )
         if ids is not None and ids.axis and any(s.by_row for s in one.trained.slots.values()):
             raise ValueError(
                 f"{type(optimizer).__name__} has state by row, so it takes ids only along axis 0, "

@@ -11,6 +11,7 @@ from tf_sparse_ops._private import keras_names, tf_names
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._variables import replicas
+from tf_sparse_ops._variables.shares import share_of
 
 
 def check_overrides(optimizer: keras.optimizers.Optimizer) -> None:
@@ -44,7 +45,7 @@ def check_placement(
                     f"{name} has a copy on each replica of a {type(strategy).__name__}, but this "
                     "step would not reach them all. Call apply_gradients inside its run."
                 )
-        if running.num_replicas_in_sync == 1:
+        if running.num_replicas_in_sync == 1 or share_of(variable):
             continue
         if replicas.is_mirrored(variable) != replicas.is_mirrored(counter):
             inside, outside = name, f"the optimizer {optimizer.name}"

@@ -15,17 +15,16 @@ from typing import ClassVar
 import tensorflow as tf
 
 from tf_sparse_ops import _backends
-from tf_sparse_ops._backends.dtypes import float64, real_shape
+from tf_sparse_ops._backends.dtypes import float64
 from tf_sparse_ops._backends.rounding import Rounding
 from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
-from tf_sparse_ops._gradients import forms
 from tf_sparse_ops._private import tf_names
 from tf_sparse_ops._private.aliases import AnyVariable, Op, Optimizer
 from tf_sparse_ops._private.keras_names import OptimizerState
 from tf_sparse_ops._variables import access, replicas
 from tf_sparse_ops._variables.core import weight_of
-from tf_sparse_ops.optimizers._step.inputs import Input, check_inputs
+from tf_sparse_ops.optimizers._step.inputs import Input, check_inputs, summed_over_replicas
 from tf_sparse_ops.optimizers._step.trained import Trained
 
 
@@ -58,6 +57,9 @@ class Feature:
 
     def prepare(self, step: Step) -> None:
         """Raises for what cannot work, and may change the fields of `step`. It writes nothing."""
+
+    def after_sum(self, step: Step) -> None:
+        """The same, once the gradients have been summed over the replicas."""
 
     def take_over(self, step: Step) -> bool:
         """Returns True if it has called `step.updating` itself, or has put the update off."""
@@ -141,15 +143,17 @@ class Step:
         for feature in self.features:
             feature.prepare(self)
         check_inputs(self.inputs, self.optimizer)
-        shapes = [real_shape(one.trained.variable) for one in self.inputs]
-        sums = forms.all_reduce([one.gradient for one in self.inputs], shapes)
+        variables = [one.variable for one in self.inputs]
+        sums = summed_over_replicas([one.gradient for one in self.inputs], variables)
         for one, total in zip(self.inputs, sums, strict=True):
             one.gradient = total
+        for feature in self.features:
+            feature.after_sum(self)
+        for one in self.inputs:
             self.checks += one.checks()  # A kernel checks too, but other writes may come before it.
 
         counter = OptimizerState(self.optimizer).calls
-        weights = [one.variable for one in self.inputs]
-        with after_checks(self.optimizer, self.checks, weights, self.counters):
+        with after_checks(self.optimizer, self.checks, variables, self.counters):
             calls, per_update = replicas.read(counter), self.optimizer.gradient_accumulation_steps
             self.iterations = calls // per_update if per_update else calls
             self.is_update = tf.equal((calls + 1) % per_update, 0) if per_update else True
