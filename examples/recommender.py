@@ -67,7 +67,12 @@ def our_rows(inputs: Rows) -> Rows:
         "history": films,
         "genres": tso.layers.EmbeddingBag(32, WIDTH, mask_zero=True, name="genres"),
     }
-    return tso.layers.EmbeddingCollection(features, name="tables")(inputs)
+    return tso.layers.EmbeddingCollection(features, sharding="auto", name="tables")(inputs)
+
+
+def our_optimizer() -> keras.Optimizer:
+    tables = tso.optimizers.RowwiseAdagrad(TABLE_RATE, 1e-6, track_changes=True)
+    return tso.optimizers.SplitOptimizer(tables, tso.optimizers.Adam(RATE))
 
 
 def stock_rows(inputs: Rows) -> Rows:
@@ -121,8 +126,7 @@ def train(
 
 def ours(data: Examples, test: Examples, epochs: int, folder: pathlib.Path) -> tuple[float, float]:
     model = ranker(data[0], our_rows)
-    tables = tso.optimizers.RowwiseAdagrad(TABLE_RATE, 1e-6, track_changes=True)
-    model.compile(tso.optimizers.SplitOptimizer(tables, tso.optimizers.Adam(RATE)), "bce")
+    model.compile(our_optimizer(), "bce")
     model.export(folder / "export", verbose=False)
     served = tf.saved_model.load(folder / "export")
 

@@ -45,9 +45,13 @@ class Guard:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """A scope in which no other worker gives out rows or takes a step."""
-        with tf.control_dependencies([lock := self.lock()]):
-            yield
-        self.unlock(lock)
+        lock = self.lock()
+        try:
+            with tf.control_dependencies([lock]):
+                yield
+            self.unlock(lock)
+        finally:
+            del lock  # It is held for as long as its tensor lives, and a traceback would keep that.
 
     def _awaiting(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
         *_, outermost = tf_names.enclosing_graphs()

@@ -11,10 +11,16 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_sparse_ops._backends import backend_for
+from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.routing import Asked, Picks, Routing
+from tf_sparse_ops._backends.views import Ids, View
 from tf_sparse_ops._backends.workers import Workers
-from tf_sparse_ops._private import trackables
+from tf_sparse_ops._geometry.sizes import count_up
+from tf_sparse_ops._private import tf_names, trackables
+from tf_sparse_ops._private.aliases import Transform
+from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.shares import not_whole, share_of
 from tf_sparse_ops.layers import _requests
 from tf_sparse_ops.layers._bags import FlatBags, Result
@@ -93,7 +99,9 @@ def _combine(request: Request, picks: Picks, rows: tf.Tensor, found: tf.Tensor |
     count = tf.shape(bags.values)[0] if bags.splits is None else tf.size(bags.splits) - 1
     totals = tf.cast(picks.counts, rows.dtype)
     totals = totals if found is None else tf.stop_gradient(tf.gather(found[:, 0], picks.rows))
-    if bags.weights is None:
+    if not _merges(request):
+        sums = _sum_pieces(rows, picks, count, access.place_of(request.shards[0].storage.weight))
+    elif bags.weights is None:
         sums = tf.sparse.segment_sum(rows, picks.rows, picks.bags, num_segments=count)
     else:
         weights = tf.gather(bags.weights, picks.positions)
@@ -105,3 +113,18 @@ def _combine(request: Request, picks: Picks, rows: tf.Tensor, found: tf.Tensor |
         return sums
     totals = tf.math.unsorted_segment_sum(totals, picks.bags, count)
     return FlatBags.divided(sums, totals, request.combiner)
+
+
+def _sum_pieces(rows: tf.Tensor, picks: Picks, count: tf.Tensor, table: View) -> tf.Tensor:
+    """A sparse segment sum, which is faster where no row is in two bags."""
+    splits = tf.searchsorted(picks.bags, count_up(count + 1), out_type=tf.int64)
+
+    def backward(grad: tf.Tensor) -> tf.Tensor:
+        # A row in no bag answers for no ids, so any gradient will do for it.
+        bags = tf.scatter_nd(picks.rows[:, None], picks.bags, tf.shape(rows, tf.int64)[:1])
+        return tf.gather(tf.pad(grad, [[0, tf.cast(tf.equal(count, 0), tf.int32)], [0, 0]]), bags)
+
+    def summed(rows: tf.Tensor) -> tuple[tf.Tensor, Transform]:
+        return backend_for(table).sum_bags(rows, Ids(picks.rows), Bags(splits), table), backward
+
+    return tf_names.with_gradient(summed, rows)
