@@ -278,7 +278,11 @@ def many():
 
     assert_same_bits(strategy.experimental_local_results(strategy.run(train))[0], whole[ids])
     whole[: WORKERS**2] *= -1
-    assert_close(layer.get_weights()[0], whole[RANK::WORKERS], 0)
+    assert_close(layer.get_weights()[0], whole[strategy._workers.rank :: WORKERS], 0)
+    own = strategy.run(lambda: tf.fill([RANK % 3], RANK))  # As `predict` joins its results.
+    assert strategy.gather(own, 0).numpy().tolist() == [
+        *np.repeat(range(WORKERS), np.arange(WORKERS) % 3)
+    ]
 
 
 for job in sys.argv[2:]:

@@ -79,7 +79,7 @@ class Routing:
             own = tf.concat([tf.shape(messages, tf.int64)[1:], tf.reshape(summary, [-1])], 0)
             everyone = workers.gather(own)
             summaries = tf.reshape(everyone[:, 1:], [workers.count, 3, -1])
-            check = _check(summaries[:, 1], summaries[:, 2], [*sent, *kept])
+            check = _check(workers, summaries[:, 1], summaries[:, 2], [*sent, *kept])
             with tf.control_dependencies([check] if check else []):
                 width, pieces = tf.reduce_max(everyone[:, 0]), tf.reduce_max(summaries[:, 0], 0)
             pieces = pieces[: len(sent)]
@@ -131,13 +131,15 @@ def _route(
     return messages, summary, picks
 
 
-def _check(are_bad: tf.Tensor, ids: tf.Tensor, lookups: Sequence[Lookup]) -> tf.Operation | None:
+def _check(
+    workers: Workers, are_bad: tf.Tensor, ids: tf.Tensor, lookups: Sequence[Lookup]
+) -> tf.Operation | None:
     """The two matrices have a row for each worker, and a column for each lookup."""
     first = tf.argmax(tf.reshape(are_bad, [-1]))
     endings = [f" for the feature {one.name}, which is not in [0, {one.size})." for one in lookups]
     words = [
         "Worker ",
-        tf.as_string(first // len(lookups)),
+        tf.as_string(tf.gather(workers.numbers, first // len(lookups))),
         " has the id ",
         tf.as_string(tf.reshape(ids, [-1])[first]),
         tf.gather(endings, first % len(lookups)),

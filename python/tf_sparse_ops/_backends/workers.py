@@ -38,7 +38,9 @@ class Workers:
     """All workers, as one of them sees them.
 
     Attributes:
-        rank: The number of this worker. The chief has 0.
+        numbers: Those that tf.distribute gives the workers, in the order of a collective. That
+            goes by their names, so 10 comes before 2.
+        rank: This worker's place in that order. The chief has 0.
         count: How many there are.
         replicas_each: How many devices each one trains on.
         host: This worker's CPU.
@@ -46,17 +48,19 @@ class Workers:
 
     def __init__(
         self,
-        rank: int = 0,
+        number: int = 0,
         count: int = 1,
         replicas_each: int = 1,
         host: str = "",
         timeout: float = 0,
     ) -> None:
-        self.rank, self.count, self.replicas_each, self.host = rank, count, replicas_each, host
-        self._timeout = timeout
+        self.count, self.replicas_each, self.host = count, replicas_each, host
+        self.numbers, self._timeout = [0], timeout
         if count > 1:
             with tf.device(host):  # A graph runs the ops that take one variable in order.
                 self._order = tf_names.scratch_variable(tf.zeros([]))
+            self.numbers = self.gather(tf.constant([number], tf.int64)).numpy()[:, 0].tolist()
+        self.rank = self.numbers.index(number)
 
     @staticmethod
     def of(strategy: tf.distribute.Strategy | None = None) -> Workers:
@@ -161,9 +165,9 @@ class Workers:
         except Exception as error:
             self.tell([isinstance(error, ValueError), f"{type(error).__name__}: {error}"])
             raise
-        for rank, failure in enumerate(self.tell(None)):
+        for number, failure in zip(self.numbers, self.tell(None), strict=True):
             if failure is not None:
-                raise (ValueError if failure[0] else OSError)(f"On worker {rank}: {failure[1]}")
+                raise (ValueError if failure[0] else OSError)(f"On worker {number}: {failure[1]}")
         return outcome
 
     def on_chief(self, action: Callable[[], object]) -> None:

@@ -82,10 +82,10 @@ def write(
     names = [f"{token}-{rank}.bin" for rank in range(workers.count)]
 
     def commit(blocks: list[dict[str, Any]]) -> None:
-        for rank, name in enumerate(names):
+        for number, name in zip(workers.numbers, names, strict=True):
             if not tf.io.gfile.exists(os.path.join(folder, name)):
                 raise FileNotFoundError(
-                    f"The chief does not find worker {rank}'s file in {folder}. All workers must "
+                    f"The chief does not find worker {number}'s file in {folder}. All workers must "
                     "save to one folder, on a file system that they share."
                 )
         index = {"format": FORMAT, **fields, "blocks": blocks}

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._backends.workers import Workers
@@ -91,6 +92,20 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             )
 
         return tf.nest.map_structure(reduced, value)
+
+    def gather(self, value: Any, axis: int) -> Any:
+        """As in the stock class, but in the workers' order also when there are more than ten."""
+        numbers, joined = self._workers.numbers, super().gather(value, axis)
+        if numbers == sorted(numbers):
+            return joined
+
+        def in_order(own: Any, whole: tf.Tensor) -> tf.Tensor:
+            parts = self.experimental_local_results(own)
+            size = tf.add_n([tf.shape(part, tf.int64)[axis] for part in parts])
+            blocks = tf.split(whole, self._workers.gather(size[None])[:, 0], axis, len(numbers))
+            return tf.concat([blocks[place] for place in np.argsort(numbers)], axis)
+
+        return tf.nest.map_structure(in_order, value, joined)
 
     def run(
         self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None
