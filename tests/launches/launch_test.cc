@@ -1,6 +1,7 @@
 // How much the real CUDA layer, with CUB's sort, puts on its stream. No memory is touched.
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "tests/launches/runtime.h"
 #include "tests/native/check.h"
@@ -46,14 +47,37 @@ std::vector<UpdateJob> Tables(RuleId rule, int count, int64_t rows, int64_t ids,
   return jobs;
 }
 
+// Those of a collection, whose tables differ in their dtype, sizes, combiner and kind of bags.
+std::vector<LookupJob> Lookups(int count) {
+  std::vector<LookupJob> jobs(count);
+  for (int t = 0; t < count; ++t) {
+    LookupJob& job = jobs[t];
+    BagJob& sum = job.sum;
+    sum.table = stream.Array(t % 4 ? DType::kFloat : DType::kBfloat16);
+    job.limit = sum.rows = 100'000 + t;
+    sum.width = 64 - t % 3;
+    job.given.count = sum.bags.count = 2048;
+    job.length = 1 + t % 20;
+    sum.ids = 2048 * job.length;
+    for (Buffer* array : {&job.ids, &sum.indices, &sum.bags.splits})
+      *array = stream.Array(DType::kInt64);
+    sum.pooled = stream.Array();
+    if (t % 2) job.combiner = Combiner::kMean, sum.factors = stream.Array();
+    if (t % 5 == 0) job.given.splits = stream.Array(DType::kInt64);
+  }
+  return jobs;
+}
+
 int Named(const char* part) {
   return std::count_if(recorded.begin(), recorded.end(), [&](const StreamOperation& operation) {
     return operation.name.find(part) != std::string::npos;
   });
 }
 
-size_t Count(const char* what, const std::vector<UpdateJob>& jobs) {
+size_t Count(const char* what, const std::vector<UpdateJob>& jobs,
+             const std::vector<LookupJob>& lookups = {}) {
   recorded.clear();
+  CHECK_OK(cuda::LookUp(lookups, stream));
   CHECK_OK(cuda::Update(jobs, stream));
   std::printf("  %s: %zu stream operations\n", what, recorded.size());
   CHECK(Named("wait") == 0);
@@ -73,6 +97,24 @@ TEST(launches, a_small_batch_is_sorted_by_one_kernel) {
   CHECK(Count("Adam, 26 x 2,048 ids", Tables(RuleId::kAdam, 26, 100'000, 2048, false)) <= 8);
   CHECK(Named("Radix") == 0);
   CHECK(Count("Adam, 30 ids", Tables(RuleId::kAdam, 1, 100'000, 30, false)) <= 5);
+}
+
+TEST(launches, a_collection_takes_three_and_its_whole_step_thirty) {
+  for (int count : {1, 26, 200})
+    CHECK(Count(Join(count, " lookups").c_str(), {}, Lookups(count)) <= 3);
+  for (RuleId rule : {RuleId::kAdam, RuleId::kRowwiseAdagrad}) {
+    const std::string what = Join("200 lookups, and ", InfoOf(rule).name, " on their bags");
+    CHECK(Count(what.c_str(), Tables(rule, 200, 100'000, 40'000, true), Lookups(200)) <= 30);
+  }
+}
+
+TEST(launches, an_old_driver_gets_short_arguments) {
+  const int newer = std::exchange(driver_version, 12000);
+  CHECK(Count("200 lookups, driver 525", {}, Lookups(200)) > 3);
+  CHECK(Named("32764") == 0);
+  driver_version = newer;
+  Count("200 lookups", {}, Lookups(200));
+  CHECK(Named("32764") == 1);
 }
 
 TEST(launches, a_wait_is_seen) {

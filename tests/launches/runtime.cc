@@ -9,6 +9,7 @@
 namespace tso::test {
 
 std::vector<StreamOperation> recorded;
+int driver_version = 12080;
 
 namespace {
 
@@ -65,6 +66,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Record("wait: st
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return "an error"; }
+cudaError_t cudaDriverGetVersion(int* version) { return *version = driver_version, cudaSuccess; }
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }

@@ -12,5 +12,6 @@ struct StreamOperation {
 };
 
 extern std::vector<StreamOperation> recorded;
+extern int driver_version;
 
 }  // namespace tso::test

@@ -7,6 +7,7 @@
 #include "tests/native/lookups.h"
 #include "tests/native/options.h"
 #include "tests/native/reference.h"
+#include "tf_sparse_ops/cpu/row_hashes.h"
 
 namespace tso::test {
 namespace {
@@ -114,6 +115,10 @@ TEST(cpu, lookups) {
   int64_t failed;
   CheckLookups([&](const auto& jobs) { return cpu::LookUp(jobs, {}, &failed); });
 }
+TEST(cpu, hashes) {
+  CheckHashes([](const HashJob& job) { return cpu::HashRows(job, {}); });
+}
+TEST(cpu, routing) { CheckRouting(); }
 TEST(cpu, pooling) {
   CheckPooling([](const BagJob& job) { return cpu::Pool(job, {}); });
 }

@@ -62,6 +62,10 @@ TEST(grid, lookups) {
   Random seeds(9);
   CheckLookups([&](const auto& jobs) { return SimulatedDevice(seeds.Bits()).LookUp(jobs); });
 }
+TEST(grid, hashes) {
+  Random seeds(10);
+  CheckHashes([&](const HashJob& job) { return SimulatedDevice(seeds.Bits()).HashRows(job); });
+}
 TEST(grid, pooling) {
   Random seeds(8);
   CheckPooling([&](const BagJob& job) { return SimulatedDevice(seeds.Bits()).Pool(job); });

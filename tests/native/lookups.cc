@@ -7,6 +7,7 @@
 #include "tests/native/random.h"
 #include "tf_sparse_ops/core/lookup_spec.h"
 #include "tf_sparse_ops/core/update_spec.h"
+#include "tf_sparse_ops/cpu/routing.h"
 
 namespace tso::test {
 namespace {
@@ -38,7 +39,8 @@ Shaped EvenSplits(int64_t bags, int64_t length) {
   return splits;
 }
 
-void CheckLookup(const RunLookups& run, Random& random) {
+// Adds a lookup to `all`, and then `more`. It checks its own results once all have run together.
+void CheckLookup(const RunLookups& run, Random& random, std::vector<LookupJob>& all, int more) {
   const DType dtype =
       random.Pick<DType>({DType::kFloat, DType::kHalf, DType::kInt8, DType::kDouble});
   const DType real = dtype == DType::kDouble ? dtype : DType::kFloat;
@@ -54,7 +56,7 @@ void CheckLookup(const RunLookups& run, Random& random) {
               ragged ? Shape{bags * length} : Shape{bags, length}, -limit - 1, limit, random);
   const Shaped splits = EvenSplits(bags, length),
                weights = Numbers(real, {bags * length}, -2, 2, random);
-  current_case = Join(
+  const std::string line = Join(
       "var=0 indices=0 bad_indices_policy=IGNORE first_id=", first, " limit=", limit, " combiner=",
       combiner == 0   ? "sum"
       : combiner == 1 ? "mean"
@@ -68,9 +70,12 @@ void CheckLookup(const RunLookups& run, Random& random) {
     return Status{};
   };
   std::vector<LookupJob> jobs;
-  CHECK_OK(BindLookups(current_case, {table, scales}, {ids, splits, weights}, allocate, &jobs));
-  CHECK_OK(run(jobs));
+  CHECK_OK(BindLookups(line, {table, scales}, {ids, splits, weights}, allocate, &jobs));
+  all.push_back(jobs[0]);
+  if (more > 0) CheckLookup(run, random, all, more - 1);
+  if (more == 0) CHECK_OK(run(all));
 
+  current_case = line;
   for (int64_t bag = 0; bag < bags; ++bag) {
     std::vector<double> sum(width);
     double count = 0;
@@ -102,7 +107,78 @@ void CheckLookup(const RunLookups& run, Random& random) {
 
 void CheckLookups(const RunLookups& run) {
   Random random(1);
-  for (int round = 0; round < 300; ++round) CheckLookup(run, random);
+  for (int round = 0; round < 100; ++round) {
+    std::vector<LookupJob> all;
+    CheckLookup(run, random, all, round < 4 ? 150 : round % 4);  // Records of several launches.
+  }
+}
+
+void CheckHashes(const std::function<Status(const HashJob&)>& run) {
+  Random random(3);
+  for (int round = 0; round < 40; ++round) {
+    current_case = Join("round ", round);
+    const DType dtype = random.Pick<DType>({DType::kInt8, DType::kInt16, DType::kInt32});
+    const int64_t width = random.Pick({0, 1, 5, 70, 1500});
+    const int64_t rows = random.Pick<int64_t>({0, 3, width > 5 ? 40 : 9000});
+    const Shaped table =
+        Numbers(dtype, {rows, width}, 0, (int64_t{1} << 8 * SizeOf(dtype)) - 1, random);
+    std::vector<uint64_t> hashes(rows, 7);
+    uint64_t digest = 7, expected = 0;
+    const uint64_t salt = random.Bits();
+    CHECK_OK(run({table.data.buffer().data, rows, width * SizeOf(dtype), SizeOf(dtype), salt,
+                  hashes.data(), &digest}));
+    for (int64_t row = 0; row < rows; ++row) {
+      uint64_t hash = 0;
+      for (int64_t i = 0; i < width; ++i)
+        hash += table.data.Bits(row * width + i) * (HashKey(i + 1) | 1);
+      CHECK(hashes[row] == hash, row);
+      if (width > 0) expected += HashKey(hash + HashKey(salt + row));
+    }
+    CHECK(digest == expected);
+  }
+}
+
+void CheckRouting() {
+  Random random(4);
+  for (int round = 0; round < 200; ++round) {
+    current_case = Join("round ", round);
+    const int64_t workers = random.Int(1, 5), bags = random.Int(0, 9), length = random.Int(0, 6);
+    const Shaped ids = Numbers(DType::kInt32, {bags * length}, -1, 12, random);
+    std::vector<int64_t> splits(bags + 1);
+    for (int64_t bag = 0; bag <= bags; ++bag) splits[bag] = bag * length;
+    const cpu::Feature feature{ids.data.buffer(), bags * length,  {splits.data(), bags + 1}, 12,
+                               random.OneIn(2),   random.OneIn(2)};
+    cpu::Route route;
+    CHECK_OK(route.Build(feature, workers));
+    // Each worker answers a piece with the sum of the squares of its ids.
+    std::vector<std::vector<int64_t>> answers(workers);
+    for (int64_t worker = 0; worker < workers; ++worker) {
+      std::vector<int64_t> message(route.Words(worker));
+      CHECK(route.Write(worker, message.data()) == message.data() + message.size());
+      const int64_t size = message.size(), pieces = route.Pieces(worker) + 1;
+      cpu::Words whole{message.data(), size}, cut{message.data(), size - 1};
+      cpu::Asked asked;
+      CHECK(!asked.Read(feature.merges, pieces, &cut).ok());
+      CHECK_OK(asked.Read(feature.merges, pieces, &whole));
+      std::vector<int64_t> rows(asked.ids.count), ends(pieces + 1), repeats(rows.size());
+      cpu::JoinAsked({asked}, feature.merges, pieces, rows.data(), ends.data(), repeats.data());
+      for (int64_t piece = 0; piece < pieces; ++piece) {
+        int64_t& sum = answers[worker].emplace_back();
+        for (int64_t j = ends[piece]; j < ends[piece + 1]; ++j)
+          sum += std::pow(rows[j] * workers + worker, 2);
+      }
+    }
+    std::vector<int64_t> sums(bags), expected(bags);
+    for (const cpu::Pick& pick : route.picks()) sums[pick.bag] += answers[pick.worker][pick.piece];
+    bool has_bad_id = false;
+    for (int64_t j = 0; j < bags * length; ++j) {
+      const int64_t id = ids.data.Get(j);
+      has_bad_id |= id < 0 || id == 12;
+      if (id >= 0 && id < 12) expected[j / length] += id * id;
+    }
+    CHECK(sums == expected);
+    CHECK(route.bad_id().has_value() == has_bad_id);
+  }
 }
 
 void CheckNormsAndClipping(const RunUpdates& run) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tests/native/random.h"
+#include "tf_sparse_ops/core/hashing.h"
 #include "tf_sparse_ops/core/job.h"
 #include "tf_sparse_ops/core/lookup.h"
 #include "tf_sparse_ops/core/status.h"
@@ -22,7 +23,11 @@ class SimulatedDevice {
   Status Copy(const CopyJob& job);
   Status Pool(const BagJob& job);
   Status LookUp(const std::vector<LookupJob>& jobs);
+  Status HashRows(const HashJob& job);
   Status Update(const std::vector<UpdateJob>& jobs);
+
+  static constexpr int kLongArguments = 32764;
+  bool TakesLongArguments() { return random_.OneIn(2); }
 
   template <typename T>
   Status Allocate(int64_t count, T** memory) {

@@ -25,7 +25,7 @@ needs_cuda_build = pytest.mark.skipif(
 )
 
 
-HOST_OPS = ("KeyMap", "TensorHashRows", "ResourceReplaceRows", "TensorRoute", "TensorReceive")
+HOST_OPS = ("KeyMap", "ResourceReplaceRows", "TensorRoute", "TensorReceive")
 
 
 def op_names():
@@ -59,7 +59,7 @@ def test_every_op_has_a_kernel_for_every_dtype(device):
         attribute = next((name for name in ("T", "dtype", "Tindices") if name in allowed), None)
         # These have one kernel for all dtypes.
         is_for_the_host = op.startswith(HOST_OPS)
-        if attribute is None or is_for_the_host:
+        if attribute is None or is_for_the_host or op == "TensorHashRows":
             devices = [k.device_type for k in kernels.get_registered_kernels_for_op(op).kernel]
             assert (device in devices) == (device == "CPU" or not is_for_the_host), op
             continue

@@ -8,14 +8,9 @@
 #include <cstdint>
 #include <utility>
 
-namespace tso::cpu {
+#include "tf_sparse_ops/core/hashing.h"
 
-// No two keys share a hash. The constants are those of SplitMix64.
-inline uint64_t HashKey(uint64_t key) {
-  key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;
-  key = (key ^ key >> 27) * 0x94d049bb133111eb;
-  return key ^ key >> 31;
-}
+namespace tso::cpu {
 
 // Every loop is bounded and every row is checked, since the words may come from a damaged file.
 class KeyIndex {

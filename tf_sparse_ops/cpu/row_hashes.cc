@@ -6,7 +6,6 @@
 
 #include "tf_sparse_ops/core/platform.h"
 #include "tf_sparse_ops/cpu/isa.h"
-#include "tf_sparse_ops/cpu/key_index.h"
 
 namespace tso::cpu {
 namespace {
@@ -22,7 +21,7 @@ TSO_HOST_DEVICE void AddWords(const HashJob& job, int64_t begin, int64_t end, in
   // The halves of a factor are kept apart, since AVX2 has no product of 64-bit numbers.
   uint32_t low[kWordsAtATime], high[kWordsAtATime];
   for (int64_t i = 0; i < count; ++i) {
-    const uint64_t factor = HashKey(first + i + 1) | 1;
+    const uint64_t factor = HashJob::Factor(first + i);
     low[i] = factor;
     high[i] = factor >> 32;
   }
@@ -50,15 +49,13 @@ TSO_HOST_DEVICE uint64_t HashSome(const HashJob& given, int64_t begin, int64_t e
     AddWords<Word>(job, begin, end, first);
   }
   uint64_t digest = 0;
-  for (int64_t row = begin; words > 0 && row < end; ++row) {
-    digest += HashKey(job.hashes[row] + HashKey(job.salt + row));
-  }
+  for (int64_t row = begin; row < end; ++row) digest += job.Term(row);
   return digest;
 }
 
 }  // namespace
 
-uint64_t HashRows(const HashJob& job, const Threads& threads) {
+Status HashRows(const HashJob& job, const Threads& threads) {
   const auto work = job.word_bytes == 1   ? PerIsa<HashSome<uint8_t>>::Pick()
                     : job.word_bytes == 2 ? PerIsa<HashSome<uint16_t>>::Pick()
                                           : PerIsa<HashSome<uint32_t>>::Pick();
@@ -66,7 +63,8 @@ uint64_t HashRows(const HashJob& job, const Threads& threads) {
   std::atomic<uint64_t> digest = 0;
   threads.For(job.rows, grain,
               [&](int64_t begin, int64_t end) { digest += work(job, begin, end); });
-  return digest;
+  *job.digest = digest;
+  return {};
 }
 
 }  // namespace tso::cpu

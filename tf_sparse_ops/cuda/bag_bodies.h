@@ -1,51 +1,40 @@
 // What each GPU thread does to read a table by bags. threads.h has the rules that a body keeps.
 #pragma once
 
-#include "tf_sparse_ops/core/lookup.h"
+#include "tf_sparse_ops/core/bags.h"
 #include "tf_sparse_ops/cuda/pack.h"
 
 namespace tso::cuda {
 
-// Item: an id, and a bag too as far as there are any. It is the first stage of a lookup.
-struct FindRows {
-  LookupJob job;
-
-  TSO_HOST_DEVICE void operator()(int64_t item) const {
-    const BagJob& sum = job.sum;
-    if (item < sum.ids) {
-      const bool is_in_a_bag = item < job.Start(sum.bags.count);
-      sum.indices.As<int64_t>()[item] = is_in_a_bag ? job.RowOf(job.ids.GetInteger(item)) : -1;
-    }
-    if (item <= sum.bags.count) sum.bags.splits.As<int64_t>()[item] = job.Start(item);
-    if (item < sum.bags.count && sum.factors.data) job.SetFactor(item);
-  }
-};
-
-// Item: a pack of a bag's sum. Neighbouring threads read neighbouring packs of the same rows.
+// Sums one pack of one bag. Neighbouring threads read neighbouring packs of the same rows.
 template <typename Real, int kWidth, bool kHasScales = false>
+TSO_HOST_DEVICE void SumPack(const BagJob& job, int64_t item) {
+  const int64_t packs = job.width / kWidth, bag = item / packs;
+  const int64_t column = (item - bag * packs) * kWidth, end = job.bags.Start(bag + 1, job.ids);
+  Pack<Real, kWidth> sum = {};
+  for (int64_t j = job.bags.Start(bag, job.ids); j < end; ++j) {
+    const int64_t row = job.Row(j);
+    if (row < 0) continue;
+    Pack<Real, kWidth> term;
+    if constexpr (kHasScales) {
+      const auto codes = Pack<int8_t, kWidth>::At(job.table.data, row * job.width + column);
+      term = codes.template Convert<Real>();
+    } else {
+      term = Load<Real, kWidth>(job.table, row * job.width + column);
+    }
+    term.Scale(job.Weight<Real, kHasScales>(j, row));
+    sum.Add(term);
+  }
+  if (job.factors.data) sum.Scale(job.factors.As<Real>()[bag]);
+  Store(job.pooled, bag * job.width + column, sum);
+}
+
+// Item: such a pack.
+template <typename Real, int kWidth>
 struct SumBag {
   BagJob job;
 
-  TSO_HOST_DEVICE void operator()(int64_t item) const {
-    const int64_t packs = job.width / kWidth, bag = item / packs;
-    const int64_t column = (item - bag * packs) * kWidth, end = job.bags.Start(bag + 1, job.ids);
-    Pack<Real, kWidth> sum = {};
-    for (int64_t j = job.bags.Start(bag, job.ids); j < end; ++j) {
-      const int64_t row = job.Row(j);
-      if (row < 0) continue;
-      Pack<Real, kWidth> term;
-      if constexpr (kHasScales) {
-        const auto codes = Pack<int8_t, kWidth>::At(job.table.data, row * job.width + column);
-        term = codes.template Convert<Real>();
-      } else {
-        term = Load<Real, kWidth>(job.table, row * job.width + column);
-      }
-      term.Scale(job.Weight<Real, kHasScales>(j, row));
-      sum.Add(term);
-    }
-    if (job.factors.data) sum.Scale(job.factors.As<Real>()[bag]);
-    Store(job.pooled, bag * job.width + column, sum);
-  }
+  TSO_HOST_DEVICE void operator()(int64_t item) const { SumPack<Real, kWidth>(job, item); }
 };
 
 // Team: an id. Its lanes read neighbouring packs of the row and of the bag's gradient.

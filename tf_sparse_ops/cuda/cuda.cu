@@ -4,6 +4,8 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "tf_sparse_ops/cuda/cuda.h"
+#include "tf_sparse_ops/cuda/hashes.h"
+#include "tf_sparse_ops/cuda/lookups.h"
 #include "tf_sparse_ops/cuda/updates.h"
 
 namespace tso::cuda {
@@ -56,6 +58,13 @@ __global__ void __launch_bounds__(kLargestBlock)
 class Gpu {
  public:
   explicit Gpu(Stream& stream) : stream_(stream) {}
+
+  // CUDA 12.1 has raised the limit, in both the toolkit and the driver.
+  static constexpr int kLongArguments = CUDART_VERSION >= 12010 ? 32764 : kShortArguments;
+  static bool TakesLongArguments() {
+    int driver;
+    return cudaDriverGetVersion(&driver) == cudaSuccess && driver >= 12010;
+  }
 
   template <typename T>
   Status Allocate(int64_t count, T** memory) {
@@ -122,6 +131,11 @@ Status LookUp(const std::vector<LookupJob>& jobs, Stream& stream) {
 Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Gpu gpu(stream);
   return RunUpdates(jobs, gpu);
+}
+
+Status HashRows(const HashJob& job, Stream& stream) {
+  Gpu gpu(stream);
+  return RunHashes(job, gpu);
 }
 
 Status CopyBytes(void* to, const void* from, size_t bytes, Stream& stream) {

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "tf_sparse_ops/core/hashing.h"
 #include "tf_sparse_ops/core/job.h"
 #include "tf_sparse_ops/core/lookup.h"
 #include "tf_sparse_ops/core/status.h"
@@ -32,6 +33,7 @@ TSO_CUDA_EXPORT Status Copy(const CopyJob& job, Stream& stream);
 TSO_CUDA_EXPORT Status Pool(const BagJob& job, Stream& stream);
 TSO_CUDA_EXPORT Status LookUp(const std::vector<LookupJob>& jobs, Stream& stream);
 TSO_CUDA_EXPORT Status Update(const std::vector<UpdateJob>& jobs, Stream& stream);
+TSO_CUDA_EXPORT Status HashRows(const HashJob& job, Stream& stream);
 
 TSO_CUDA_EXPORT Status CopyBytes(void* to, const void* from, size_t bytes, Stream& stream);
 TSO_CUDA_EXPORT Status ZeroBytes(void* to, size_t bytes, Stream& stream);

@@ -1,11 +1,12 @@
-// Which bodies a copy or a pooled lookup launches. updates.h does the same for updates.
+// Which bodies a copy or a sum of bags launches. updates.h and lookups.h do the same for theirs.
 //
 // `Device` is a real GPU (cuda.cu) or a simulated grid (the tests). It provides
 //   Status Allocate(int64_t count, T** memory);
 //   Status Launch(const Body& body, int64_t items);
 //   Status LaunchTeams(const Body& body, int64_t teams, int lanes);
 //   Status Sort(const uint64_t* from, uint64_t* to, int64_t count, int low_bit, int high_bit);
-// where the sort is stable.
+//   bool TakesLongArguments();
+// where the sort is stable, and long arguments have up to Device::kLongArguments bytes.
 #pragma once
 
 #include <initializer_list>
@@ -87,34 +88,23 @@ Status PoolInPacks(const BagJob& job, Device& device) {
   const int64_t packs = job.width / kWidth;
   if (job.dots.data) return device.LaunchTeams(DotBag<Real, kWidth>{job}, job.ids, LanesFor(packs));
   if (job.bags.count * packs == 0) return {};
-  if constexpr (std::is_same_v<Real, float> && kWidth != 4) {
-    if (job.table.dtype == DType::kInt8) {
-      return device.Launch(SumBag<Real, kWidth, true>{job}, job.bags.count * packs);
-    }
-  }
   return device.Launch(SumBag<Real, kWidth>{job}, job.bags.count * packs);
 }
 
-template <typename Real, int kWidth, typename Device>
-Status PoolAs(const BagJob& job, Device& device) {
-  const bool packed = job.width % kWidth == 0 && AreAligned({job.table, job.pooled});
-  return packed ? PoolInPacks<Real, kWidth>(job, device) : PoolInPacks<Real, 1>(job, device);
+// How many elements of a row one thread takes.
+inline int PackWidth(const BagJob& job) {
+  const int width = Min<int>(8, kAccessBytes / SizeOf(job.table.dtype));
+  return job.width % width == 0 && AreAligned({job.table, job.pooled}) ? width : 1;
 }
 
 template <typename Device>
 Status RunPool(const BagJob& job, Device& device) {
-  if (job.table.dtype == DType::kDouble) return PoolAs<double, 2>(job, device);
-  return job.table.dtype == DType::kFloat ? PoolAs<float, 4>(job, device)
-                                          : PoolAs<float, 8>(job, device);
-}
-
-template <typename Device>
-Status RunLookups(const std::vector<LookupJob>& jobs, Device& device) {
-  for (const LookupJob& job : jobs) {
-    TSO_RETURN_IF_ERROR(device.Launch(FindRows{job}, Max(job.sum.ids, job.sum.bags.count + 1)));
-    TSO_RETURN_IF_ERROR(RunPool(job.sum, device));
+  const int width = PackWidth(job);
+  if (job.table.dtype == DType::kDouble) {
+    return width == 1 ? PoolInPacks<double, 1>(job, device) : PoolInPacks<double, 2>(job, device);
   }
-  return {};
+  if (width == 1) return PoolInPacks<float, 1>(job, device);
+  return width == 4 ? PoolInPacks<float, 4>(job, device) : PoolInPacks<float, 8>(job, device);
 }
 
 }  // namespace tso::cuda

@@ -24,8 +24,9 @@ struct Record {
 };
 
 // The jobs that share a launch.
-struct Records {
-  const Record* first;
+template <typename Entry>
+struct Listed {
+  const Entry* first;
   int64_t count;
 
   // Returns the number of the job that has `item`, which becomes its place among that job's items.
@@ -44,13 +45,18 @@ struct Records {
   }
 };
 
+using Records = Listed<Record>;
+
+constexpr int kShortArguments = 4096;  // In bytes. Any driver takes so many.
+
 // Writes records to the device from a kernel's arguments, since a copy from ordinary host memory
-// may wait for the stream. Arguments hold 4 KB, so a record comes as the words in which it differs
+// may wait for the stream. Arguments are short, so a record comes as the words in which it differs
 // from the one before, after a mask of their places. Item: one word of every record.
+template <typename Entry, int kBytes>
 struct Upload {
-  static constexpr int kRecordWords = sizeof(Record) / 8, kMaskWords = (kRecordWords + 63) / 64;
-  static constexpr int kWords = 500;
-  static_assert(sizeof(Record) % 8 == 0 && kMaskWords + kRecordWords <= kWords);
+  static constexpr int kRecordWords = sizeof(Entry) / 8, kMaskWords = (kRecordWords + 63) / 64;
+  static constexpr int kWords = kBytes / 8 - 12;  // The kernel has a few other arguments.
+  static_assert(sizeof(Entry) % 8 == 0 && kMaskWords + kRecordWords <= kWords);
 
   uint64_t* to;
   int64_t records = 0;
@@ -72,10 +78,10 @@ struct Upload {
   }
 
   // Takes records from `first` on, for as long as they fit.
-  void Fill(const std::vector<Record>& all, size_t first) {
+  void Fill(const std::vector<Entry>& all, size_t first) {
     uint64_t before[kRecordWords] = {}, now[kRecordWords];
     for (int used = 0; first + records < all.size(); ++records) {
-      std::memcpy(now, &all[first + records], sizeof(Record));
+      std::memcpy(now, &all[first + records], sizeof(Entry));
       int next = used + kMaskWords, differing = 0;
       for (int w = 0; w < kRecordWords; ++w) differing += now[w] != before[w];
       if (next + differing > kWords) return;
@@ -89,13 +95,22 @@ struct Upload {
   }
 };
 
-template <typename Device>
-Status UploadRecords(const std::vector<Record>& records, Record* to, Device& device) {
+template <typename Entry, typename Device>
+Status UploadRecords(const std::vector<Entry>& records, Entry* to, Device& device) {
   for (size_t done = 0; done < records.size();) {
-    Upload upload{reinterpret_cast<uint64_t*>(to + done)};
-    upload.Fill(records, done);
-    TSO_RETURN_IF_ERROR(device.Launch(upload, Upload::kRecordWords));
-    done += upload.records;
+    const auto launch = [&](const auto& upload) {
+      done += upload.records;
+      return device.Launch(upload, upload.kRecordWords);
+    };
+    Upload<Entry, kShortArguments> few{reinterpret_cast<uint64_t*>(to + done)};
+    few.Fill(records, done);
+    if (done + few.records == records.size() || !device.TakesLongArguments()) {
+      TSO_RETURN_IF_ERROR(launch(few));
+    } else {
+      Upload<Entry, Device::kLongArguments> many{few.to};
+      many.Fill(records, done);
+      TSO_RETURN_IF_ERROR(launch(many));
+    }
   }
   return {};
 }

@@ -6,6 +6,7 @@
 #include "tf_sparse_ops/core/lookup_spec.h"
 #include "tf_sparse_ops/cpu/cpu.h"
 #include "tf_sparse_ops/cpu/grouping.h"
+#include "tf_sparse_ops/cpu/row_hashes.h"
 #include "tf_sparse_ops/ops/region_attrs.h"
 
 #ifdef TSO_WITH_CUDA
@@ -107,6 +108,11 @@ absl::Status Device::Run(const std::vector<LookupJob>& jobs, std::string_view te
   int64_t failed;
   const Status status = cpu::LookUp(jobs, IntraOpThreads(context_), &failed);
   return ToAbsl(status.ok() ? status : NamingLookup(status, text, failed));
+}
+
+absl::Status Device::Run(const HashJob& job) {
+  TSO_RETURN_ON_GPU(HashRows, job);
+  return ToAbsl(cpu::HashRows(job, IntraOpThreads(context_)));
 }
 
 absl::Status Device::Zero(Tensor* tensor) {

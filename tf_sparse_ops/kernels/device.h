@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "tensorflow/core/framework/op_kernel.h"
+#include "tf_sparse_ops/core/hashing.h"
 #include "tf_sparse_ops/core/job.h"
 #include "tf_sparse_ops/core/lookup.h"
 #include "tf_sparse_ops/cpu/threads.h"
@@ -24,6 +25,7 @@ class Device {
 
   absl::Status Run(CopyJob job);
   absl::Status Run(BagJob job);
+  absl::Status Run(const HashJob& job);
   absl::Status Run(const std::vector<UpdateJob>& jobs);
 
   // An error names its job as `text`, which describes them all, does.

@@ -1,7 +1,6 @@
-// The kernels of a key map, and those that hash and replace the rows of a delta. They need a CPU.
+// The kernels of a key map, and those that replace the rows of a delta. They need a CPU.
 #include "tf_sparse_ops/cpu/grouping.h"
 #include "tf_sparse_ops/cpu/key_map.h"
-#include "tf_sparse_ops/cpu/row_hashes.h"
 #include "tf_sparse_ops/kernels/slice_kernel.h"
 #include "tf_sparse_ops/kernels/variables.h"
 #include "tf_sparse_ops/kernels/words.h"
@@ -203,31 +202,6 @@ class Replace : public DeviceKernel {
   cpu::KeyMapSpec spec_;
 };
 
-class HashRows : public DeviceKernel {
- public:
-  using DeviceKernel::DeviceKernel;
-
-  absl::Status Run(OpKernelContext* context, Device&) override {
-    const Tensor& values = context->input(0);
-    const int size = tensorflow::DataTypeSize(values.dtype());
-    if (size == 0 || !tensorflow::DataTypeCanUseMemcpy(values.dtype())) {
-      return ToAbsl(InvalidArgument("Only numbers can be hashed, but input has dtype ",
-                                    tensorflow::DataTypeString(values.dtype()), "."));
-    }
-    TF_RETURN_IF_ERROR(CheckShape("salt", context->input(1), {}, "a scalar"));
-    cpu::HashJob job{values.data(), values.dims() ? values.dim_size(0) : 1};
-    job.row_bytes = values.TotalBytes() / Max<int64_t>(job.rows, 1);
-    job.word_bytes = Min(size, 4);
-    job.salt = *static_cast<const int64_t*>(context->input(1).data());
-    Words hashes, digest;
-    TF_RETURN_IF_ERROR(Output(context, 0, {job.rows}, &hashes));
-    TF_RETURN_IF_ERROR(Output(context, 1, {}, &digest));
-    job.hashes = reinterpret_cast<uint64_t*>(hashes.data);
-    digest[0] = cpu::HashRows(job, IntraOpThreads(context));
-    return absl::OkStatus();
-  }
-};
-
 REGISTER_KERNEL_BUILDER(Name("KeyMapFind").Device(tensorflow::DEVICE_CPU), Find);
 REGISTER_KERNEL_BUILDER(Name("KeyMapAdmit").Device(tensorflow::DEVICE_CPU), Admit);
 REGISTER_KERNEL_BUILDER(Name("KeyMapTakeRenewed").Device(tensorflow::DEVICE_CPU), TakeRenewed);
@@ -235,7 +209,6 @@ REGISTER_KERNEL_BUILDER(Name("KeyMapPlace").Device(tensorflow::DEVICE_CPU), Plac
 REGISTER_KERNEL_BUILDER(Name("KeyMapReplace").Device(tensorflow::DEVICE_CPU), Replace);
 REGISTER_KERNEL_BUILDER(Name("KeyMapRemove").Device(tensorflow::DEVICE_CPU), Remove);
 REGISTER_KERNEL_BUILDER(Name("ResourceReplaceRows").Device(tensorflow::DEVICE_CPU), Replace);
-REGISTER_KERNEL_BUILDER(Name("TensorHashRows").Device(tensorflow::DEVICE_CPU), HashRows);
 
 }  // namespace
 }  // namespace tso

@@ -1,8 +1,9 @@
-// The kernels that take the bags of many tables at once: their lookups, and their gradients' norms.
+// The kernels that read tables: lookups of many at once, their gradients' norms, and hashes.
 #include "tf_sparse_ops/core/lookup_spec.h"
 #include "tf_sparse_ops/core/update_spec.h"
 #include "tf_sparse_ops/kernels/slice_kernel.h"
 #include "tf_sparse_ops/kernels/variables.h"
+#include "tf_sparse_ops/kernels/words.h"
 
 namespace tso {
 namespace {
@@ -82,7 +83,34 @@ class BagNorms : public DeviceKernel {
   Shape rows_;
 };
 
+class HashRows : public DeviceKernel {
+ public:
+  using DeviceKernel::DeviceKernel;
+
+  absl::Status Run(OpKernelContext* context, Device& device) override {
+    const Tensor& values = context->input(0);
+    const int size = tensorflow::DataTypeSize(values.dtype());
+    if (size == 0 || !tensorflow::DataTypeCanUseMemcpy(values.dtype())) {
+      return ToAbsl(InvalidArgument("Only numbers can be hashed, but input has dtype ",
+                                    tensorflow::DataTypeString(values.dtype()), "."));
+    }
+    TF_RETURN_IF_ERROR(CheckShape("salt", context->input(1), {}, "a scalar"));
+    HashJob job{values.data(), values.dims() ? values.dim_size(0) : 1};
+    job.row_bytes = values.TotalBytes() / Max<int64_t>(job.rows, 1);
+    job.word_bytes = Min(size, 4);
+    job.salt = *static_cast<const int64_t*>(context->input(1).data());
+    cpu::Words hashes, digest;
+    TF_RETURN_IF_ERROR(Output(context, 0, {job.rows}, &hashes));
+    TF_RETURN_IF_ERROR(Output(context, 1, {}, &digest));
+    job.hashes = reinterpret_cast<uint64_t*>(hashes.data);
+    job.digest = reinterpret_cast<uint64_t*>(digest.data);
+    return device.Run(job);
+  }
+};
+
 [[maybe_unused]] const bool kRegistered = [] {
+  RegisterKernels("TensorHashRows", /*type_attr=*/nullptr, "salt", Create<HashRows>,
+                  {tensorflow::DT_INVALID});
   RegisterKernels("ResourceLookUpMany", /*type_attr=*/nullptr, "variables lookups",
                   Create<LookUpMany>, {tensorflow::DT_INVALID});
   RegisterKernels("TensorBagNorms", /*type_attr=*/nullptr, "", Create<BagNorms>,

@@ -1,4 +1,4 @@
-// The int64 inputs and outputs of the kernels that need a CPU.
+// A kernel's int64 inputs and outputs.
 #pragma once
 
 #include "tf_sparse_ops/cpu/key_map.h"

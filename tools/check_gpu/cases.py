@@ -145,6 +145,8 @@ def make_job(
 
     like_parent = region.repeats > 1 or bool(rng.integers(2))
     tensors |= _state(rule, region.parent if like_parent else shape, companion, rng)
+    if in_bags and rng.integers(2):
+        tensors["clip_value"] = torch.tensor(scale / 2, dtype=arithmetic)
     if name == "AdamCatchUp" and rng.integers(2):
         tensors["result"] = _fill(rng, shape, -1, 1, own)
     if own.itemsize == 2 and rule.gradient and rng.integers(2):

@@ -57,6 +57,11 @@ class Call:
     inputs: list[torch.Tensor]
     results: list[torch.Tensor]
 
+    def copy_to(self, device: torch.device) -> Call:
+        lists = (self.variables, self.inputs, self.results)
+        copies = ([tensor.to(device, copy=True) for tensor in own] for own in lists)
+        return Call(self.action, self.text, *copies)
+
 
 def _place(tensor: torch.Tensor, among: list[torch.Tensor]) -> int:
     if not any(tensor is other for other in among):

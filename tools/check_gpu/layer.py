@@ -11,7 +11,8 @@ from .jobs import Call, Job, Rule, call_of
 
 HOST = torch.device("cpu")
 
-_DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64]
+_DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]  # As in core/dtype.h.
+_DTYPES += [torch.int32, torch.int64, torch.int8]
 _Int = ctypes.c_int64
 _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
 
@@ -110,3 +111,9 @@ class Layer:
         jobs = [job.copy_to(HOST if on_cpu else self.device) for job in jobs]
         self.bind(jobs, on_cpu=on_cpu)()
         return [job.copy_to(HOST) for job in jobs]
+
+    def results_of(self, call: Call) -> list[torch.Tensor]:
+        """Runs a copy of a call that writes no variable, and returns its results in host memory."""
+        call = call.copy_to(self.device)
+        self.bind(call)()
+        return call.copy_to(HOST).results

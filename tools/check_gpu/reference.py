@@ -36,6 +36,8 @@ def writes(job: Job, offsets: np.ndarray) -> Writes:
 
     places, first, inverse = np.unique(flat[valid], return_index=True, return_inverse=True)
     grad = np.bincount(inverse, old["grad"][valid])
+    if "clip_value" in old:
+        grad = np.clip(grad, -old["clip_value"], old["clip_value"])
     var = old["var"][places]
     if job.rule == "Add":
         return {"var": (places, var + grad)}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from . import cases, reference
+from . import calls, cases, reference
 from .jobs import DOT_BAGS, READ, SUM_BAGS, WRITE, Call, Job
 from .layer import HOST, Layer
 from .report import Report
@@ -129,15 +129,21 @@ def check(layer: Layer, report: Report, *, brief: bool) -> None:
             identical += same
     report.add_figures("Single jobs", {"with the bits of the CPU back end": identical})
     _check_bytes(layer, report)
+    for case in calls.cases(rng):
+        first, second = layer.results_of(case.call), layer.results_of(case.call)
+        repeats = all(map(torch.equal, first, second))
+        report.check(
+            case.name, case.faults(first) + ["a second run has other bits"] * (not repeats)
+        )
     for most_ids in (2_000, 9_000):  # One kernel sorts the first, and CUB the second.
         jobs = cases.tables(layer.rules, most_ids, rng)
         apart = [layer.run([job])[0] for job in jobs]
         report.check(f"26 tables of under {most_ids} ids", differing(layer.run(jobs), apart))
     if layer.is_gpu and not brief:
         region = cases.regions()[2]
-        calls = {
+        single = {
             name: [cases.make_job(layer.rules, name, region, cases.DTYPES[0], rng)]
             for name in (READ, WRITE, SUM_BAGS, DOT_BAGS)
         }
-        for name, work in {**calls, "26 tables": jobs}.items():
+        for name, work in {**single, "26 tables": jobs}.items():
             report.check(f"{name} on another stream", _faults_on_another_stream(layer, work))

@@ -51,6 +51,18 @@ Status RunOnBytes(const Call& call, cuda::Stream& stream) {
   return copy(to.buffer.data, call.inputs[0].buffer.data, bytes, stream);
 }
 
+// The text is the salt. The input and the results are those of the op TensorHashRows.
+Status RunHashes(const Call& call, cuda::Stream& stream) {
+  const Array& rows = call.inputs[0];
+  const int size = SizeOf(rows.buffer.dtype);
+  int64_t salt;
+  TSO_RETURN_IF_ERROR(ParseNumber("The salt", call.text, &salt));
+  return cuda::HashRows({rows.buffer.data, rows.shape[0], rows.shape[1] * size, Min(size, 4),
+                         static_cast<uint64_t>(salt), call.results[0].buffer.As<uint64_t>(),
+                         call.results[1].buffer.As<uint64_t>()},
+                        stream);
+}
+
 template <typename On>
 Status RunAny(const Call& call, On& on) {
   return call.action == "read" || call.action == "write" ? RunCopy(call, on) : Run(call, on);
@@ -68,6 +80,7 @@ Status Serve(const Request& request) {
   const cpu::Threads threads;
   if (request.on_cpu) return RunAny(call, threads);
   CallerStream stream(request);
+  if (call.action == "hash_rows") return RunHashes(call, stream);
   const bool on_bytes = FindWord("zero_bytes copy_bytes bytes_to_host", call.action) >= 0;
   return on_bytes ? RunOnBytes(call, stream) : RunAny<cuda::Stream>(call, stream);
 }

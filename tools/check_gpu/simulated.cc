@@ -3,6 +3,8 @@
 
 #include "tests/native/simulated_device.h"
 #include "tf_sparse_ops/cuda/cuda.h"
+#include "tf_sparse_ops/cuda/hashes.h"
+#include "tf_sparse_ops/cuda/lookups.h"
 #include "tf_sparse_ops/cuda/updates.h"
 
 namespace tso::cuda {
@@ -44,6 +46,11 @@ Status LookUp(const std::vector<LookupJob>& jobs, Stream& stream) {
 Status Update(const std::vector<UpdateJob>& jobs, Stream& stream) {
   Grid grid(stream);
   return RunUpdates(jobs, grid);
+}
+
+Status HashRows(const HashJob& job, Stream& stream) {
+  Grid grid(stream);
+  return RunHashes(job, grid);
 }
 
 Status CopyBytes(void* to, const void* from, size_t bytes, Stream&) {

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse_ops._backends.dtypes import arithmetic_type, widen
+from tf_sparse_ops._backends.id_ops import running_sum
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Bags:
         marks = tf.math.unsorted_segment_sum(
             tf.ones_like(starts, tf.int32), starts, tf.size(ids) + 1
         )
-        return tf.cumsum(tf.cast(marks, tf.int64))[:-1]
+        return running_sum(marks)[:-1]
 
     def to_rows(self, values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """A row for each id, from one for each bag."""

@@ -15,9 +15,11 @@ from tf_sparse_ops._backends.arrays import gather_along, move_axis
 from tf_sparse_ops._backends.dtypes import widen
 from tf_sparse_ops._geometry import numpy_keys
 from tf_sparse_ops._geometry.region import GATHERED, Region
-from tf_sparse_ops._geometry.sizes import along, as_shape, count_up, sizes_of
+from tf_sparse_ops._geometry.sizes import along, as_shape, count_up, for_the_host, reshape, sizes_of
 from tf_sparse_ops._private import library, xla_names
 from tf_sparse_ops._private.aliases import Value
+
+_SHORT_VECTOR = 2048
 
 
 def as_ids(ids: Value, name: str = "indices") -> tf.Tensor:
@@ -48,6 +50,8 @@ def checked(ids: tf.Tensor, size: int, device: str = "") -> tf.Tensor:
     if xla_names.in_xla():
         return id_checks.under_xla(ids, size, device)
     ids = tf.cast(ids, tf.int64) if has_gpu() else ids
+    if tf.DeviceSpec.from_string(device).device_type == "GPU":
+        return ids  # There the op checks nothing, and a step's checks would still run in turn.
     with tf.device(device) if device else contextlib.nullcontext():
         return library.load().check_slice_indices(ids, limit=size)
 
@@ -56,6 +60,22 @@ def checked(ids: tf.Tensor, size: int, device: str = "") -> tf.Tensor:
 def has_gpu() -> bool:
     """Whether ops may be placed on a GPU, where it pays to do more work than to wait."""
     return bool(tf.config.get_visible_devices("GPU"))
+
+
+def running_sum(counts: tf.Tensor, *, exclusive: bool = False) -> tf.Tensor:
+    """`tf.cumsum` of a vector of booleans or integers, in int64.
+
+    On a GPU that op gives each vector one block of threads, so there this makes many short ones.
+    """
+    counts = tf.cast(counts, tf.int64)
+    if xla_names.in_xla() or not has_gpu():
+        return tf.cumsum(counts, exclusive=exclusive)
+    (size,) = sizes_of(counts)
+    with for_the_host():
+        padding = tf.convert_to_tensor([[0, -size % _SHORT_VECTOR]])
+    parts = reshape(tf.pad(counts, padding), [None, _SHORT_VECTOR])
+    before = tf.cumsum(tf.reduce_sum(parts, 1, keepdims=True), exclusive=True)
+    return reshape(tf.cumsum(parts, 1, exclusive=exclusive) + before, [None])[:size]
 
 
 def first_positions(ids: tf.Tensor) -> tf.Tensor:
@@ -69,7 +89,7 @@ def first_positions(ids: tf.Tensor) -> tf.Tensor:
     if xla_names.in_xla() or has_gpu():
         ordered, order = tf.math.top_k(tf.cast(ids, tf.int64), count)
         changes = tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0))
-        groups = tf.math.unsorted_segment_sum(tf.cumsum(tf.cast(changes, tf.int32)), order, count)
+        groups = tf.math.unsorted_segment_sum(tf.cast(running_sum(changes), tf.int32), order, count)
     else:
         groups = tf.unique(ids).idx
     firsts = tf.math.unsorted_segment_min(tf.cast(_positions(ids), tf.int32), groups, count)

@@ -91,8 +91,9 @@ class DynamicEmbedding(TableLayer):
         self.mask_zero = bool(mask_zero)
         self.supports_masking = self.mask_zero and combiner is None
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
-        # XLA on a GPU cannot reach the map, which is in main memory.
-        self.supports_jit = not tf.config.get_visible_devices("GPU")
+        # XLA on a GPU cannot reach the map, which is in main memory. Keras turns XLA on for a
+        # hidden GPU too, and string keys would then fail.
+        self.supports_jit = not tf.config.list_physical_devices("GPU")
         keras_names.take_inputs_as_given(self)
 
     def build(self, keys_shape: Any = None, weights_shape: Any = None) -> None:

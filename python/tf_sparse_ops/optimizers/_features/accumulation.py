@@ -135,7 +135,7 @@ class _Sum:
         marks = listed.at(dataclasses.replace(gradient.ids, axis=0))
         old = _backends.read(marks)
         new = id_ops.is_first(given) & tf.equal(old, 0) & (marks.region.keys() >= 0)
-        places = count + tf.cumsum(tf.cast(new, tf.int64), exclusive=True)
+        places = count + id_ops.running_sum(new, exclusive=True)
         new &= places < self._size  # After an interrupt, a row may have been listed twice.
         _backends.write(ids.at(_some(tf.where(new, places, -1))), given, repeats_agree=True)
         count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))

@@ -1,0 +1,1 @@
+"""Checks this installation against NumPy. Run it as `python -m tf_sparse_ops.check`."""
