@@ -2,6 +2,7 @@
 
 import functools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +11,7 @@ from tensorflow.python.framework import kernels
 from tensorflow.python.ops import control_flow_util_v2
 
 import tf_sparse_ops as tso
+from tf_sparse_ops._backends import id_ops
 
 IDS = [7, 3, 7, 1, 9]
 
@@ -215,6 +217,21 @@ def waits(graph):
     ]
 
 
+def uploads(graph):
+    """Each tensor that an op needs on the GPU but finds on the host. Constants go only once."""
+    pruned = unused(graph)
+    return [
+        f"{tensor.name} for {op.name}"
+        for op in graph.get_operations()
+        if op not in pruned
+        for position, tensor in enumerate(op.inputs)
+        if tensor.dtype != tf.resource
+        and tf.get_static_value(tensor) is None
+        and is_made_on_the_host(tensor)
+        and not is_on_the_host(op, op.op_def.input_arg, position)
+    ]
+
+
 @pytest.fixture
 def as_on_a_gpu_host(monkeypatch):
     return lambda: monkeypatch.setattr(tso._backends.id_ops, "has_gpu", lambda: True)
@@ -292,3 +309,59 @@ def test_ids_are_checked_on_the_device_of_their_table():
     graph = step.get_concrete_function(tf.TensorSpec([1], tf.int64)).graph
     checks = [op for op in graph.get_operations() if op.type == "CheckSliceIndices"]
     assert [op.device for op in checks] == [table.device]
+
+
+def test_ids_of_a_table_on_a_gpu_get_no_op_that_would_check_nothing():
+    @tf.function
+    def checked(device):
+        return id_ops.checked(tf.constant([1]), 4, device)
+
+    for device, count in [("/job:worker/device:GPU:1", 0), ("/device:CPU:0", 1)]:
+        ops = checked.get_concrete_function(device).graph.get_operations()
+        assert [op.type for op in ops].count("CheckSliceIndices") == count
+
+
+@pytest.mark.parametrize("size", [0, 1, 2047, 2048, 2049, 10_000])
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_a_running_sum_for_a_gpu_is_made_of_short_ones(as_on_a_gpu_host, size, exclusive):
+    as_on_a_gpu_host()
+    counts = np.random.default_rng(size).integers(0, 2**40, size)
+    add_up = tf.function(lambda x: id_ops.running_sum(x, exclusive=exclusive), autograph=False)
+    for shape in ([size], [None]):
+        traced = add_up.get_concrete_function(tf.TensorSpec(shape, tf.int64))
+        assert traced(counts).numpy().tolist() == (counts.cumsum() - exclusive * counts).tolist()
+        sums = [op.inputs[0] for op in traced.graph.get_operations() if op.type == "Cumsum"]
+        assert [one.shape[1:] for one in sums] == [[1], [2048]]
+
+
+@needs_gpu_kernels
+def test_bags_of_a_shape_known_only_at_run_time_upload_nothing(as_on_a_gpu_host):
+    as_on_a_gpu_host()
+    with tf.device("/CPU:1"):
+        step = tf.function(bag_step(lambda ids: [ids])[0], autograph=False)
+    graph = step.get_concrete_function(tf.TensorSpec([None, None], tf.int64)).graph
+    assert uploads(graph) == []
+    planted = tf.function(lambda ids: ids * tf.shape(ids, tf.int64)[0], autograph=False)
+    assert len(uploads(planted.get_concrete_function(IDS_SPECS[2]).graph)) == 1
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (3, 0), (0, 2), (1, 1)])
+def test_bags_of_any_such_shape_are_right(shape):
+    layer, ids = tso.layers.EmbeddingBag(10, 4, combiner="sum"), np.ones(shape, np.int64)
+    step, table = layer_step(layer, cls=tso.optimizers.SGD)
+    expected = table.numpy()
+    expected[1] *= 1 - 0.1 * 2 * shape[0] * shape[1] ** 2
+    tf.function(step, input_signature=[tf.TensorSpec([None, None], tf.int64)])(ids)
+    assert_close(table, expected)
+
+
+def test_keras_leaves_xla_off_for_keys_beside_a_hidden_gpu(monkeypatch):
+    """Keras asks for physical devices, and XLA takes no strings."""
+    card = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: [card])
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [])
+    layer = tso.layers.DynamicEmbedding(10, 4)
+    model = keras.Sequential([keras.Input([], dtype="string"), layer])
+    model.compile(tso.optimizers.SGD(), "mse")
+    assert not model.jit_compile
+    model.train_on_batch(tf.constant(["a", "b"]), tf.ones([2, 4]))

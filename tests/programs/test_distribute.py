@@ -110,6 +110,31 @@ def test_exact_mode_built_inside_a_replica(mirrored):
         assert_close(copy[1:], np.full((199, 1), 0.857375), 1e-6)
 
 
+def test_26_tables_and_200_take_as_many_collectives(mirrored):
+    def count(number):
+        kinds = itertools.cycle([tso.layers.EmbeddingBag, tso.layers.Embedding])
+        with mirrored.scope():
+            tables = {f"t{i}": next(kinds)(100, 4 + i % 3) for i in range(number)}
+            layer, optimizer = tso.layers.EmbeddingCollection(tables), tso.optimizers.SGD()
+            layer.build()
+            optimizer.build(weights := layer.trainable_weights)
+
+        def train(ids):
+            with tf.GradientTape() as tape:
+                results = layer(dict.fromkeys(tables, ids))
+            optimizer.apply(tape.gradient(results, weights), weights)
+
+        step = tf.function(lambda ids: mirrored.run(train, [ids]), autograph=False)
+        graph = step.get_concrete_function(tf.TensorSpec([8, 2], tf.int64)).graph.as_graph_def()
+        nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
+        ops = [node.op for node in nodes]
+        return sum(op.startswith("Collective") for op in ops), sum(op.endswith("If") for op in ops)
+
+    few = count(26)
+    assert few == count(200)
+    assert few[0] > 0
+
+
 def test_sparse_gradients_stay_sparse_between_replicas(mirrored):
     with mirrored.scope():
         table, optimizer = tf.Variable(tf.ones([5000, 2])), tso.optimizers.Adam(clipnorm=1.0)
