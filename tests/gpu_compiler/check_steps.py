@@ -54,6 +54,11 @@ def sliced(layer, inputs, key, dtype="float32"):
     return layer, inputs, optimizer
 
 
+def two_layers():
+    """The second kernel is also read for the gradient of the first."""
+    return keras.Sequential([keras.layers.Dense(64, "tanh"), keras.layers.Dense(ROWS)])
+
+
 def table(kind=tso.layers.EmbeddingBag, dtype="float32", **options):
     return kind(ROWS, 64, dtype=dtype), [IDS], tso.optimizers.AdamW(**options)
 
@@ -68,6 +73,7 @@ def collection():
 STEPS = {
     "dense_rows": lambda: sliced(keras.layers.Dense(64), [(32, ROWS)], np.s_[[5, 900, 7]]),
     "dense_columns": lambda: sliced(keras.layers.Dense(ROWS), [(32, 64)], np.s_[:, 8:24]),
+    "two_layers": lambda: sliced(two_layers(), [(32, 64)], np.s_[[5, 9, 7]]),
     "dense_bfloat16": lambda: sliced(
         keras.layers.Dense(64, dtype="bfloat16"), [(32, ROWS)], np.s_[:8], "bfloat16"
     ),
@@ -147,13 +153,11 @@ def test_variables_are_updated_in_place_and_our_calls_get_row_major_arrays(
     if setting:
         monkeypatch.setenv("TSO_XLA_KERNELS", setting)
     program, layer = compiled(name)
-    for weight in layer.weights:
-        if weight.name in ("kernel", "embeddings"):
-            assert ",".join(map(str, weight.shape)) in aliased_shapes(program)
-            assert copies_of(program, weight) == []
-    if not isinstance(
-        layer, keras.layers.Dense | keras.layers.MultiHeadAttention | keras.layers.Conv2D
-    ):
+    large = [weight for weight in layer.weights if weight.name in ("kernel", "embeddings")]
+    for weight in large:
+        assert ",".join(map(str, weight.shape)) in aliased_shapes(program)
+        assert copies_of(program, weight) == []
+    if large[0].name == "embeddings":  # A kernel is read whole.
         assert large_work(program) == []
     updates = [line for line in our_calls(program) if 'action = "update"' in line]
     assert bool(updates) == bool(our_calls(program)) == (setting == "all")

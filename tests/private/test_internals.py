@@ -28,6 +28,13 @@ def trackable(_):
     return variable
 
 
+def fitted():
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(tf.ones([1, 1]), tf.ones([1, 1]), epochs=0, verbose=0)
+    return model
+
+
 NAMES = {
     "variable": (
         trackable,
@@ -66,6 +73,7 @@ NAMES = {
         "_stateful_handle_finite_grads _overwrite_variable_with_gradient",
     ),
     "Keras layer": (lambda _: keras.Layer(), "_tracker.unlock _parent_path _lookup_dependency"),
+    "Keras trainer": (lambda _: fitted(), "_maybe_symbolic_build _initial_epoch"),
     "Keras saving": (
         lambda _: keras_names,
         "saving_lib._load_state legacy_h5_format.load_model_from_hdf5",

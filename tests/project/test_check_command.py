@@ -22,7 +22,7 @@ def test_it_passes_in_another_folder_and_names_the_versions(tmp_path):
 
 
 def wrong_update(kernel):
-    return lambda *args, **kwargs: [kernel(*args, **kwargs) for _ in range(2)][0]
+    return lambda *args, **kwargs: tf.group(kernel(*args, **kwargs), kernel(*args, **kwargs))
 
 
 def wrong_results(kernel):

@@ -10,6 +10,7 @@ import numpy as np
 import processes
 import pytest
 import ranker
+import saved_workers
 import tensorflow as tf
 from support import assert_close, assert_same_bits
 
@@ -86,6 +87,18 @@ def test_a_restart_after_a_worker_is_killed_gives_the_result_of_an_unbroken_run(
     for use, own in zip((alone.evaluate, alone.predict), zip(*results, strict=True), strict=True):
         assert_close(own, [use(ranker.dataset(1), verbose=0)] * 2)
     assert not (tmp_path / "backup").exists()
+
+
+def test_a_checkpoint_that_two_workers_wrote_in_format_3_opens_and_trains_on():
+    model = saved_workers.build()
+    tso.distribute.load_checkpoint(model, saved_workers.SAVED / "3" / "workers")
+    rows, squares = 0, 0.01
+    for _ in range(2):
+        gradient = 2 * (rows - saved_workers.TARGETS) / saved_workers.TARGETS.size
+        squares += gradient**2
+        rows -= 0.5 * gradient / np.sqrt(squares)
+        assert_close(model(saved_workers.INPUTS), rows)
+        saved_workers.train(model)
 
 
 def test_slices_shuffling_and_first_values(tmp_path):

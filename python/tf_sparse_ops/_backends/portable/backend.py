@@ -72,6 +72,14 @@ class Portable(Backend):
         return tf.group([self.write(*pair, repeats_agree=True) for pair in pairs])
 
     def update(self, updates: Sequence[Update]) -> Op:
+        # A kernel is read for the gradients of earlier layers, on which its own does not depend.
+        gradients = [one.gradient for one in updates if one.gradient is not None]
+        if ordering.barrier_works(len(gradients)):
+            later = iter(ordering.barrier(gradients))
+            updates = [
+                one if one.gradient is None else dataclasses.replace(one, gradient=next(later))
+                for one in updates
+            ]
         return tf.group([composed.run(self._after_reads(update), self) for update in updates])
 
     def _after_reads(self, update: Update) -> Update:
