@@ -98,6 +98,44 @@ def slices():
         model.fit(ids, targets, verbose=0)
 
 
+def variants():
+    """Models that leave the usual path, against whole tables in this process."""
+
+    def build(kind):
+        keras.utils.set_random_seed(0)
+        first = keras.initializers.Constant(np.arange(ranker.ROWS * 16).reshape(-1, 16) % 7 / 8)
+        options = {"embeddings_initializer": first}
+        options |= {"dtype": kind} if "float" in kind else {}
+        tables = {name: tso.layers.EmbeddingBag(ranker.ROWS, 16, **options) for name in "ab"}
+        tables["b"].trainable = "frozen" not in kind
+        tables["a"].trainable = kind != "all frozen"
+        ids = keras.Input([2, 3], dtype="int64")
+        rows = tso.layers.EmbeddingCollection(tables, sharding="auto")({"a": ids, "b": ids})
+        rows = rows["a"] if kind == "unused" else rows["a"] + rows["b"]
+        model = keras.Model(ids, keras.layers.Dense(1, kernel_initializer="ones")(rows))
+        optimizer = tso.optimizers.SGD(0.01, 0.5, weight_decay=1.0, rounding="nearest")
+        if kind == "mixed_float16":
+            optimizer = tso.optimizers.LossScaleOptimizer(optimizer, 8.0)
+        if kind == "sliced":
+            part = tso.SliceVariable(model.layers[-1].kernel, np.s_[:3])
+            optimizer = tso.optimizers.SliceOptimizer(optimizer, [part], others="train")
+        model.compile(optimizer, "mse", jit_compile=False)
+        return model
+
+    ids = np.random.default_rng(0).choice([0, 1, 2, 5, ranker.ROWS - 1], (7, 2, 3))
+    for kind in ("frozen", "all frozen", "unused", "sliced", "bfloat16", "mixed_float16"):
+        print(kind, flush=True)
+        whole = build(kind)
+        with strategy.scope():
+            model = build(kind)
+        for one in (whole, model):
+            one.fit(ids, np.ones((7, 2, 1)), 4, shuffle=False, verbose=0)
+        for actual, expected in zip(model.get_weights(), whole.get_weights(), strict=True):
+            expected = expected[RANK::WORKERS] if len(expected) == ranker.ROWS else expected
+            tolerance = 2e-2 if "float" in kind else 1e-5
+            assert_close(actual.astype("float32"), expected.astype("float32"), tolerance)
+
+
 def shuffles_alike():
     report("order", list(tf.data.Dataset.range(50).shuffle(50).as_numpy_iterator()))
 

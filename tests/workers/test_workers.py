@@ -117,6 +117,10 @@ def test_slices_shuffling_and_first_values(tmp_path):
     assert len(np.unique(rows, axis=0)) == len(rows) == 40_000
 
 
+def test_frozen_unused_and_16_bit_tables(tmp_path):
+    run(tmp_path, 2, "variants")
+
+
 def test_failures_reach_every_worker_and_change_nothing(tmp_path, alone):
     run(tmp_path, 2, "bad_ids", "refusals", "failed_save")
 

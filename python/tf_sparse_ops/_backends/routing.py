@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends import key_maps
 from tf_sparse_ops._backends.lookups import Lookup
 from tf_sparse_ops._backends.workers import Workers
-from tf_sparse_ops._private import library
+from tf_sparse_ops._private import library, tf_names
 from tf_sparse_ops._private.xla_names import in_xla
 
 
@@ -100,6 +100,8 @@ class Routing:
 
         Each result has the rows for this worker's pieces, where `picks` says.
         """
+        gates = [_Gate() for _ in given]
+        given = [(n, gate.enter(rows)) for gate, (n, rows) in zip(gates, given, strict=True)]
         results: dict[int, tf.Tensor] = {}
         for dtype in dict.fromkeys(rows.dtype for _, rows in given):
             group = {i: one for i, one in enumerate(given) if one[1].dtype == dtype}
@@ -113,7 +115,31 @@ class Routing:
                 received = tf.split(swapped, tf.stack([*widths, -1]), 1, num=len(parts) + 1)
                 for (i, (_, rows)), part in zip(group.items(), received, strict=False):
                     results[i] = tf.reshape(part, [-1, rows.shape[1]])
-        return [results[i] for i in range(len(given))]
+        return [gate.leave(results[i]) for i, gate in enumerate(gates)]
+
+
+class _Gate:
+    """Keeps a gradient of None, for rows that travel with others and are then not used.
+
+    TensorFlow would make it zeros, on which an optimizer would still decay and move those rows.
+    """
+
+    def __init__(self) -> None:
+        self._has_gradient = False
+
+    def enter(self, rows: tf.Tensor) -> tf.Tensor:
+        def backward(grad: tf.Tensor) -> tf.Tensor | None:
+            has_gradient, self._has_gradient = self._has_gradient, False
+            return grad if has_gradient else None
+
+        return tf_names.with_gradient(lambda rows: (rows, backward), rows)
+
+    def leave(self, rows: tf.Tensor) -> tf.Tensor:
+        def backward(grad: tf.Tensor) -> tf.Tensor:
+            self._has_gradient = True
+            return grad
+
+        return tf_names.with_gradient(lambda rows: (rows, backward), rows)
 
 
 def _route(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse_ops._backends import backend_for
+from tf_sparse_ops._backends import backend_for, id_ops
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.routing import Asked, Picks, Routing
@@ -88,8 +88,8 @@ def _for_owner(request: Request, asked: Asked) -> Request:
 def _found(request: Request) -> tf.Tensor:
     """A column with the number of each bag's keys that have a row."""
     assert request.keyed is not None
-    has_row = tf.cast(request.keyed.keys.find(request.bags.values) >= 0, tf.int64)
-    ends = tf.gather(tf.pad(tf.cumsum(has_row), [[1, 0]]), request.bags.splits)
+    has_row = request.keyed.keys.find(request.bags.values) >= 0
+    ends = tf.gather(tf.pad(id_ops.running_sum(has_row), [[1, 0]]), request.bags.splits)
     return tf.cast(ends[1:] - ends[:-1], request.dtype)[:, None]
 
 
