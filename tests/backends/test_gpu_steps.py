@@ -126,9 +126,13 @@ STEPS = {
     # The rest must wait. docs/gpu.md says why.
     "accumulated": lambda: table_step(gradient_accumulation_steps=2),
     "overwritten": lambda: table_step(use_ema=True, ema_overwrite_frequency=2),
+    "scaled_masked_bags": lambda: bag_step(
+        layer={"mask_zero": True},
+        cls=lambda rate: tso.optimizers.LossScaleOptimizer(tso.optimizers.Adam(rate)),
+    ),
     "keys": lambda: layer_step(tso.layers.DynamicEmbedding(10, 4)),
 }
-WAITING = {"accumulated", "overwritten", "keys"}
+WAITING = {"accumulated", "overwritten", "scaled_masked_bags", "keys"}
 IDS_SPECS = [tf.TensorSpec([len(IDS)], tf.int64)] + [
     tf.TensorSpec([None], dtype) for dtype in (tf.int32, tf.int64)
 ]
@@ -251,6 +255,18 @@ def test_every_op_has_a_gpu_kernel_and_none_waits_for_the_gpu(as_on_a_gpu_host, 
 
 
 @needs_gpu_kernels
+def test_every_op_that_joins_the_replicas_has_a_gpu_kernel(as_on_a_gpu_host, mirrored):
+    as_on_a_gpu_host()
+    with mirrored.scope():
+        train, _ = collection_step()
+    step = tf.function(lambda ids: mirrored.run(train, [ids]), autograph=False)
+    ops = step.get_concrete_function(IDS_SPECS[2]).graph.get_operations()
+    placed = [op for op in ops if "CPU:1" in op.device and op.type != "Placeholder"]
+    assert "SplitV" in [op.type for op in placed]
+    assert [op.name for op in placed if not kernel_of(op)] == []
+
+
+@needs_gpu_kernels
 @pytest.mark.parametrize(
     "step",
     [lambda x: tf.reshape(x, tf.constant([1, -1], tf.int64)), lambda x: tf.where(x > 0)],
@@ -353,6 +369,13 @@ def test_bags_of_any_such_shape_are_right(shape):
     expected[1] *= 1 - 0.1 * 2 * shape[0] * shape[1] ** 2
     tf.function(step, input_signature=[tf.TensorSpec([None, None], tf.int64)])(ids)
     assert_close(table, expected)
+
+
+def test_under_xla_the_length_of_bags_may_depend_on_values(cpu, xla_backend):
+    layer = tso.layers.EmbeddingBag(10, 4, combiner="sum")
+    ids, kept = np.array([[1, 2, 3], [4, 5, 6]]), np.array([True, False, True])
+    look_up = tf.function(lambda x, y: layer(tf.boolean_mask(x, y, axis=1)), jit_compile=True)
+    assert_close(look_up(ids, kept), layer.embeddings.numpy()[ids[:, kept]].sum(1))
 
 
 def test_keras_leaves_xla_off_for_keys_beside_a_hidden_gpu(monkeypatch):

@@ -130,8 +130,8 @@ def variants():
             model = build(kind)
         for one in (whole, model):
             one.fit(ids, np.ones((7, 2, 1)), 4, shuffle=False, verbose=0)
-        for actual, expected in zip(model.get_weights(), whole.get_weights(), strict=True):
-            expected = expected[RANK::WORKERS] if len(expected) == ranker.ROWS else expected
+        for actual, rows in zip(model.get_weights(), whole.get_weights(), strict=True):
+            expected = rows[RANK::WORKERS] if len(rows) == ranker.ROWS else rows
             tolerance = 2e-2 if "float" in kind else 1e-5
             assert_close(actual.astype("float32"), expected.astype("float32"), tolerance)
 

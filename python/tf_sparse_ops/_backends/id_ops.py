@@ -15,7 +15,15 @@ from tf_sparse_ops._backends.arrays import gather_along, move_axis
 from tf_sparse_ops._backends.dtypes import widen
 from tf_sparse_ops._geometry import numpy_keys
 from tf_sparse_ops._geometry.region import GATHERED, Region
-from tf_sparse_ops._geometry.sizes import along, as_shape, count_up, for_the_host, reshape, sizes_of
+from tf_sparse_ops._geometry.sizes import (
+    along,
+    as_int64,
+    as_shape,
+    count_up,
+    for_the_host,
+    reshape,
+    sizes_of,
+)
 from tf_sparse_ops._private import library, xla_names
 from tf_sparse_ops._private.aliases import Value
 
@@ -62,6 +70,16 @@ def has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
+def multiples(size: int | tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
+    """`count_up(count) * size`, with no copy to a GPU of a size that is known only at run time."""
+    if isinstance(size, int) or xla_names.in_xla():  # There a range's step must be a constant.
+        return count_up(count) * as_int64(size)
+    with tf.device("/CPU:0"):
+        size = as_int64(size)
+        stop, step = (as_int64(count) - 1) * size + 1, tf.maximum(size, 1)
+    return tf.broadcast_to(count_up(stop, step), as_shape([count]))  # Of size 0 there is only one.
+
+
 def running_sum(counts: tf.Tensor, *, exclusive: bool = False) -> tf.Tensor:
     """`tf.cumsum` of a vector of booleans or integers, in int64.
 
@@ -72,10 +90,15 @@ def running_sum(counts: tf.Tensor, *, exclusive: bool = False) -> tf.Tensor:
         return tf.cumsum(counts, exclusive=exclusive)
     (size,) = sizes_of(counts)
     with for_the_host():
-        padding = tf.convert_to_tensor([[0, -size % _SHORT_VECTOR]])
-    parts = reshape(tf.pad(counts, padding), [None, _SHORT_VECTOR])
+        missing = as_shape([-size % _SHORT_VECTOR])
+    parts = reshape(tf.concat([counts, tf.zeros(missing, tf.int64)], 0), [None, _SHORT_VECTOR])
     before = tf.cumsum(tf.reduce_sum(parts, 1, keepdims=True), exclusive=True)
     return reshape(tf.cumsum(parts, 1, exclusive=exclusive) + before, [None])[:size]
+
+
+def splits_of(lengths: tf.Tensor) -> tf.Tensor:
+    """0, and then the running sum. On a GPU, `tf.pad` takes no int64."""
+    return tf.concat([tf.zeros([1], tf.int64), running_sum(lengths)], 0)
 
 
 def first_positions(ids: tf.Tensor) -> tf.Tensor:

@@ -26,7 +26,9 @@ def joined(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         own = [tf.size(tensors[i], tf.int64) for i in numbers]
         sizes += [*own, -tf.add_n(own) % width]  # The last is that of the padding.
         parts = [*(tf.reshape(tensors[i], [-1]) for i in numbers), tf.zeros([sizes[-1]], dtype)]
-        messages.append(tf.reshape(tf.concat(parts, 0), [-1, width]))
+        message = tf.reshape(tf.concat(parts, 0), [-1, width])
+        # A GPU cannot split int64. The bits are only moved, so any type of that size will do.
+        messages.append(tf.bitcast(message, tf.float64) if dtype == tf.int64 else message)
     # Replicas sum `tf.IndexedSlices` by joining them, and never look at the indices. Unlike
     # `all_gather`, that works in a branch of `tf.cond` too.
     slices = [
@@ -34,11 +36,10 @@ def joined(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         for rows in (tf.stack(sizes)[None], *messages)
     ]
     all_sizes, *totals = (one.values for one in context.all_reduce("SUM", slices))
-    counts = [len(numbers) + 1 for numbers in groups.values()]
     results: dict[int, tf.Tensor] = {}
-    for numbers, total, own, count in zip(
-        groups.values(), totals, tf.split(all_sizes, counts, 1), counts, strict=True
-    ):
+    for numbers, total in zip(groups.values(), totals, strict=True):
+        count = len(numbers) + 1
+        own, all_sizes = all_sizes[:, :count], all_sizes[:, count:]
         number = count * context.num_replicas_in_sync
         parts = tf.split(tf.reshape(total, [-1]), tf.reshape(own, [-1]), num=number)
         for place, i in enumerate(numbers):
@@ -48,4 +49,5 @@ def joined(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 def _like(flat: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     row = tensor.shape[1:]
+    flat = flat if flat.dtype == tensor.dtype else tf.bitcast(flat, tensor.dtype)
     return tf.reshape(flat, [tf.size(flat, tf.int64) // max(row.num_elements(), 1), *row])

@@ -17,7 +17,7 @@ from tf_sparse_ops._backends import id_ops
 from tf_sparse_ops._backends.bags import Bags
 from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.views import Ids, View
-from tf_sparse_ops._geometry.sizes import multiples, sizes_of
+from tf_sparse_ops._geometry.sizes import sizes_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class Lookup:
         ids, splits = self.ids, self.splits
         if splits is None:
             count, *length = sizes_of(ids)
-            splits = multiples(math.prod(length), count + 1)
+            splits = id_ops.multiples(math.prod(length), count + 1)
             ids = tf.reshape(ids, [-1]) if length else ids
         ids = id_ops.from_end(ids, self.size) if self.from_end else ids
         return dataclasses.replace(self, ids=ids, splits=splits, from_end=False)

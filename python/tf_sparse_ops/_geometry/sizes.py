@@ -37,21 +37,12 @@ def as_shape(sizes: Sequence[int | tf.Tensor | None], dtype: tf.DType = tf.int32
 def count_up(stop: int | tf.Tensor, step: int | tf.Tensor = 1) -> tf.Tensor:
     """`tf.range` from 0 in int64. Its bounds stay on the host, where its GPU kernel reads them."""
     with tf.device("/CPU:0"):
-        bounds = list(map(_as_int64, (0, stop, step)))
+        bounds = list(map(as_int64, (0, stop, step)))
     return tf.range(*bounds)
 
 
-def multiples(size: int | tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
-    """`count_up(count) * size`, with no copy to a GPU of a size that is known only at run time."""
-    if isinstance(size, int):
-        return count_up(count) * size
-    with tf.device("/CPU:0"):
-        size = _as_int64(size)
-        stop, step = (_as_int64(count) - 1) * size + 1, tf.maximum(size, 1)
-    return tf.broadcast_to(count_up(stop, step), as_shape([count]))  # Of size 0 there is only one.
-
-
-def _as_int64(size: int | tf.Tensor) -> tf.Tensor:
+def as_int64(size: int | tf.Tensor) -> tf.Tensor:
+    """A size as an int64 tensor."""
     return tf.cast(size, tf.int64) if tf.is_tensor(size) else tf.constant(size, tf.int64)
 
 

@@ -221,7 +221,7 @@ class Bagged(Gradient):
         ends, weights, ids = self.bags.splits, self.bags.weights, self.ids.values
         if self.ids.skips_bad_ids:
             inside = (ids >= 0) & (ids < self.size)
-            ends = tf.gather(tf.pad(id_ops.running_sum(inside), [[1, 0]]), ends)
+            ends = tf.gather(id_ops.splits_of(inside), ends)
             weights = None if weights is None else tf.where(inside, weights, tf.zeros_like(weights))
         sums = tf.reduce_sum(widen(self.values), 1)
         sums = tf.where(ends[1:] > ends[:-1], sums, tf.zeros((), sums.dtype))
@@ -248,7 +248,7 @@ class Bagged(Gradient):
 
 
 def _bags(lengths: tf.Tensor, weights: tf.Tensor | None) -> Bags:
-    return Bags(tf.pad(id_ops.running_sum(lengths), [[1, 0]]), weights)
+    return Bags(id_ops.splits_of(lengths), weights)
 
 
 def all_reduce(gradients: Sequence[Gradient]) -> list[Gradient]:

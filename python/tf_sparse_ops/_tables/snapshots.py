@@ -46,7 +46,8 @@ class Snapshot:
     """
 
     def __init__(self, weight: AnyVariable) -> None:
-        self.keys, self._device = keys_of(weight), replicas.local(weight).device
+        self.keys, self._host = keys_of(weight), replicas.host_of(weight)
+        self._device = replicas.local(weight).device
         self.share = share_of(weight)
         self.words = self.keys and access.for_reading(self.keys.words).read_parent()
         self.values = access.for_reading(weight).read_parent()
@@ -72,7 +73,7 @@ class Snapshot:
         return self._hash(self.keys.layout.table.split(self.words)[0], position)[1]
 
     def _hash(self, values: tf.Tensor | np.ndarray, position: int) -> tuple[tf.Tensor, int]:
-        with tf.device(self._device):
+        with tf.device(self._device if values is self.values else self._host):
             hashes, digest = library.load().tensor_hash_rows(values, position << _POSITION_SHIFT)
         if self.share is not None:  # The digest goes by the rows' numbers in the whole table.
             digest = tf.reduce_sum(self._terms(hashes, position))

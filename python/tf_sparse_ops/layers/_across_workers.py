@@ -89,7 +89,7 @@ def _found(request: Request) -> tf.Tensor:
     """A column with the number of each bag's keys that have a row."""
     assert request.keyed is not None
     has_row = request.keyed.keys.find(request.bags.values) >= 0
-    ends = tf.gather(tf.pad(id_ops.running_sum(has_row), [[1, 0]]), request.bags.splits)
+    ends = tf.gather(id_ops.splits_of(has_row), request.bags.splits)
     return tf.cast(ends[1:] - ends[:-1], request.dtype)[:, None]
 
 
