@@ -25,7 +25,7 @@ TESTED_ELSEWHERE = {
     *("ResourceLookUpMany", "ResourceReplaceRows", "ResourceSliceUpdateMany", "TensorBagNorms"),
     *("ResourceSumBags", "TensorDotBags", "TensorSumBags"),
     *("ResourceSumBagsV2", "TensorDotBagsV2", "TensorSumBagsV2"),
-    "TensorHashRows",
+    *("TensorHashRows", "TensorReceiveBags", "TensorRouteBags"),
 }
 WHOLE = {"begin": [], "end": [], "strides": [], "indices": tf.constant([], tf.int64)}
 SHORT_TABLE = tf.Variable(tf.ones([1, 1]))
@@ -317,6 +317,6 @@ def test_every_op_has_a_doc_string_and_the_right_gradient():
     assert len(OURS) == 24
     for name in tso.raw_ops.__all__:
         assert "TODO" not in getattr(tso.raw_ops, name).__doc__
-        assert (ops._gradient_registry.lookup(name) is not None) == (
-            "Read" in name or "Scatter" in name or "Bags" in name or "LookUp" in name
+        assert (ops._gradient_registry.lookup(name) is not None) == any(
+            part in name for part in ("Read", "Scatter", "SumBags", "DotBags", "LookUp")
         )
