@@ -117,10 +117,10 @@ def _register() -> None:
         tf.RegisterGradient("ResourceSumBags" + version)(_sum_bags_gradient)
         tf.RegisterGradient("TensorDotBags" + version)(_dot_bags_gradient)
     tf.RegisterGradient("ResourceLookUpMany")(looking_up.op_gradient)
-    others = ("ResourceSlice", "ResourceReplace", "CheckSlice", "KeyMap")
-    others += ("TensorHash", "TensorBagNorms", "TensorRoute", "TensorReceive")
+    writers = ("ResourceSlice", "ResourceReplace", "KeyMap")
+    others = ("CheckSlice", "TensorHash", "TensorBagNorms", "TensorRoute", "TensorReceive")
     for name in dir(library.load()):
-        if name.startswith(others) and name not in reads:
+        if name.startswith(writers + others) and name not in reads:
             tf.no_gradient(name)
     for name in ("KeyMapFind", "ResourceLookUpMany", "ResourceSumBags", "ResourceSumBagsV2"):
         tf_names.register_read_only_resource_op(name)
