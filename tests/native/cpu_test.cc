@@ -106,6 +106,8 @@ TEST(cpu, copies_keep_bits) {
 Status Update(const std::vector<UpdateJob>& jobs) { return cpu::Update(jobs, {}); }
 
 TEST(cpu, gradients_of_bags) { CheckBagGradients(Update); }
+
+TEST(cpu, gradients_like_the_parent) { CheckWholeGradients(Update); }
 TEST(cpu, slot_indices) { CheckSlotIndices(Update); }
 TEST(cpu, one_id_on_some_columns) { CheckOneIdOnSomeColumns(Update); }
 TEST(cpu, stochastic_rounding) { CheckStochasticRounding(Update); }

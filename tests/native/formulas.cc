@@ -40,6 +40,9 @@ std::function<void(Weight&, double)> Formula(const Problem& problem) {
       case RuleId::kSubtract:
         x -= g;
         break;
+      case RuleId::kZero:
+        x = 0;
+        break;
       case RuleId::kGradientDescent:
         x -= alpha * g;
         break;

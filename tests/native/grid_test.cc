@@ -53,6 +53,8 @@ Status Update(const std::vector<UpdateJob>& jobs) {
 }
 
 TEST(grid, gradients_of_bags) { CheckBagGradients(Update); }
+
+TEST(grid, gradients_like_the_parent) { CheckWholeGradients(Update); }
 TEST(grid, slot_indices) { CheckSlotIndices(Update); }
 TEST(grid, one_id_on_some_columns) { CheckOneIdOnSomeColumns(Update); }
 TEST(grid, stochastic_rounding) { CheckStochasticRounding(Update); }

@@ -80,6 +80,30 @@ void CheckBagGradients(const RunUpdates& run) {
   });
 }
 
+void CheckWholeGradients(const RunUpdates& run) {
+  Random random(5);
+  ForEachOnRows(random, [&](Problem& by_id) {
+    const int64_t ids = by_id.indices.count(), width = by_id.geometry.parent[1];
+    const Array weights = SomeWeights(ids, by_id.var.dtype(), random);
+    Array whole(by_id.grad.dtype(), by_id.var.count());
+    for (int64_t i = 0; i < whole.count(); ++i) whole.Set(i, random.Real(-0.2, 0.2));
+    for (int64_t i = 0; i < ids * width; ++i) {
+      const double id = by_id.indices.Get(i / width);
+      const double weight = weights.count() ? weights.Get(i / width) : 1;
+      if (id < 0 || id >= by_id.geometry.parent[0]) continue;
+      by_id.grad.Set(i, weight * whole.Get(id * width + i % width));
+    }
+    Problem in_place = by_id;
+    UpdateJob job = in_place.Update();
+    job.grad = whole.buffer();
+    job.grad_like_parent = true;
+    job.bags.weights = weights.buffer();
+    CHECK_OK(run({job}));
+    CHECK_OK(run({by_id.Update()}));
+    CheckSameBits(by_id, in_place);
+  });
+}
+
 void CheckSlotIndices(const RunUpdates& run) {
   Random random(2);
   ForEachOnRows(random, [&](Problem& like_parent) {

@@ -11,6 +11,9 @@ using RunPool = std::function<Status(const BagJob&)>;
 // A gradient with a row for each bag gives the bits of the same with a row for each id.
 void CheckBagGradients(const RunUpdates& run);
 
+// So does a gradient that is shaped like the variable.
+void CheckWholeGradients(const RunUpdates& run);
+
 // Slots that `slot_indices` selects give the bits of slots shaped like the parent.
 void CheckSlotIndices(const RunUpdates& run);
 

@@ -39,6 +39,16 @@ def test_many_tables_and_two_updates_of_one(device):
         assert_close(variable, table, 1e-4)
 
 
+def test_a_gradient_shaped_like_the_variable_and_zeroing(device):
+    table, whole = tf.Variable(tf.ones([4, 2])), tf.Variable(random((4, 2)))
+    before, ids = whole.numpy(), tf.constant([3, 1, 3])
+    line = f"Add var=0 grad=0 indices=1 weights=2 grad_layout=parent {ROWS}"
+    update([table], [whole.read_value(), ids, tf.constant([1.0, 2, 4])], line)
+    update([whole], [ids], f"Zero var=0 indices=0 {ROWS}")
+    assert_close(table, 1 + before * [[0], [2], [0], [5]])
+    assert_close(whole, before * [[1], [0], [1], [0]], 0)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -54,6 +64,8 @@ def test_many_tables_and_two_updates_of_one(device):
         ("Adagrad var=1 accum=1 lr=0 grad=0", "var and accum are the same"),
         ("Add var=1 grad=0 clock=0", "clock is only for a catch-up"),
         ("AdamCatchUp var=1 step=0 clock=0", "in place of history step"),
+        ("Add var=1 grad=0 grad_layout=parent", "needs indices that pick whole rows"),
+        (f"Add var=1 grad=0 indices=1 weights=1 grad_layout=parent {ROWS}", "weights has dtype"),
         ("Sum var=1", 'no rule "Sum"'),
     ],
 )

@@ -71,6 +71,9 @@ Status UpdateLine::ParseField(std::string_view name, std::string_view value, int
   if (name == "slot_layout") {
     return ParseChoice(name, value, "region", "parent", &spec_.slots_like_parent);
   }
+  if (name == "grad_layout") {
+    return ParseChoice(name, value, "region", "parent", &spec_.grad_like_parent);
+  }
   if (name == "bad_indices_policy") {
     return ParseChoice(name, value, "DEFAULT", "IGNORE", &spec_.skip_bad_ids);
   }

@@ -49,6 +49,10 @@ struct UpdateJob {
   // If set, `grad` has one row for each bag of ids. The region has no outer axis then.
   Bags bags;
 
+  // If set, `grad` is shaped like `var`, whose rows the ids pick. Of `bags`, only the weights
+  // count.
+  bool grad_like_parent = false;
+
   // With bags: if set, a scalar to which each element of an id's summed gradient is clipped.
   Buffer clip_value;
 
@@ -62,6 +66,13 @@ struct UpdateJob {
   // this tells the one for each id. That is how a slice takes a sparse gradient.
   Buffer slot_indices;
   int64_t slot_rows = 0;
+
+  // Whether an id's row of `grad` is not at its position. `GradientRow` then tells where it is.
+  TSO_HOST_DEVICE bool SharesGradientRows() const { return grad_like_parent || bags.splits.data; }
+  TSO_HOST_DEVICE int64_t GradientRow(int64_t position) const {
+    if (!grad_like_parent) return bags.Of(position);
+    return Min(region.Key(indices, position), region.keyed.count - 1);
+  }
 
   TSO_HOST_DEVICE int64_t SlotRow(int64_t position) const {
     if (!slot_indices.data) return position;

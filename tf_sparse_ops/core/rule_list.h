@@ -11,6 +11,7 @@
 #define TSO_FOR_EACH_RULE(X)          \
   X(Add)                              \
   X(Subtract)                         \
+  X(Zero)                             \
   X(GradientDescent)                  \
   X(Momentum)                         \
   X(KerasMomentum)                    \

@@ -23,6 +23,15 @@ struct Subtract : Add<Real> {
   TSO_HOST_DEVICE void operator()(Real& var, Real value) const { var -= value; }
 };
 
+// Clears a sum of gradients. It has no op either.
+template <typename Real>
+struct Zero {
+  static constexpr int kSlots = 0;
+  static constexpr Signature kSignature{"var"};
+
+  TSO_HOST_DEVICE void operator()(Real& var, Real) const { var = 0; }
+};
+
 template <typename Real>
 struct GradientDescent {
   static constexpr int kSlots = 0;

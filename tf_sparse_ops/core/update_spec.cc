@@ -75,6 +75,25 @@ Status BindGradientBags(const FindArray& find, Shape* shape, UpdateJob* job) {
   return limit ? BindScalar("clip_value", *limit, &job->clip_value) : Status{};
 }
 
+// With grad_layout=parent, the gradient has the `shape` of the variable.
+Status BindWholeGradient(const UpdateSpec& spec, const FindArray& find, Shape* shape,
+                         UpdateJob* job) {
+  const RegionSpec& region = spec.region;
+  *shape = find("var")->shape;
+  if (!job->region.gathered || region.index_axes != Shape{0} || !region.begin.empty() ||
+      spec.var_shape || (*shape)[0] > INT32_MAX || find("splits") || find("clip_value")) {
+    return InvalidArgument(
+        "grad_layout=parent needs indices that pick whole rows of var, which must have fewer than "
+        "2^31. It takes neither splits nor clip_value.");
+  }
+  job->grad_like_parent = true;
+  const Array* weights = find("weights");
+  if (!weights) return {};
+  job->bags.weights = weights->buffer;
+  TSO_RETURN_IF_ERROR(CheckDType("weights", weights->buffer.dtype, ArithmeticType(job->var.dtype)));
+  return CheckShape("weights", weights->shape, {job->region.ids}, "indices");
+}
+
 Status BindSlots(const UpdateSpec& spec, const FindArray& find, Shape shape, UpdateJob* job) {
   const RuleInfo& rule = *spec.rule;
   TSO_RETURN_IF_ERROR(BindSlotIndices(spec, find, &shape, job));
@@ -122,7 +141,8 @@ Status BindInputs(const UpdateSpec& spec, const FindArray& find, Shape shape, Up
   const RuleInfo& rule = *spec.rule;
   Arguments& arguments = job->arguments;
   Buffer* scalar = arguments.scalars;
-  TSO_RETURN_IF_ERROR(BindGradientBags(find, &shape, job));
+  TSO_RETURN_IF_ERROR(spec.grad_like_parent ? BindWholeGradient(spec, find, &shape, job)
+                                            : BindGradientBags(find, &shape, job));
   for (int i = rule.Variables(); i < CountWords(rule.signature.inputs); ++i) {
     const std::string_view name = Word(rule.signature.inputs, i);
     const Array* input;

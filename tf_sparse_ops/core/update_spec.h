@@ -15,6 +15,7 @@ struct UpdateSpec {
   RegionSpec region;
   std::optional<Shape> var_shape;  // If given, `var` is taken to have this shape.
   bool slots_like_parent = false;
+  bool grad_like_parent = false;
   bool skip_bad_ids = false;
   bool flags[kMaxFlags] = {};
   int64_t rounding_seed = 0;

@@ -82,7 +82,7 @@ std::unique_ptr<Traversal> Traversal::ForColumns(const UpdateJob& job, const Ent
   bool fits = region.gathered && region.inner.count == 1 && region.outer.count > 1 &&
               region.ids >= kFewestIds && !entries.may_repeat && !rule.by_rows &&
               entries.Key(entries.count - 1) < region.keyed.count &&
-              job.var.dtype != DType::kDouble && job.grad.dtype == DType::kFloat &&
+              job.var.dtype != DType::kDouble && job.grad.data && job.grad.dtype == DType::kFloat &&
               !job.rounding.AppliesTo(job.var.dtype) && !job.slot_indices.data;
   for (int s = 0; s < rule.slots; ++s) {
     fits &= job.slots[s].dtype == DType::kFloat && !job.slots_like_parent;

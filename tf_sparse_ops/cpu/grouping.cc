@@ -106,6 +106,15 @@ Status Grouping::AddBags(const Bags& bags) {
   return {};
 }
 
+Status Grouping::AddOwnRows(int64_t rows) {
+  TSO_RETURN_IF_ERROR(bag_of_.Allocate(entries_.count));
+  for (int64_t j = 0; j < entries_.count; ++j) {
+    bag_of_.get()[entries_.Position(j)] = Min(entries_.Key(j), rows - 1);
+  }
+  entries_.bag_of = bag_of_.get();
+  return {};
+}
+
 Status Grouping::Build(const Region& region, const Buffer& indices, bool skip_bad_ids, bool sort) {
   entries_.count = region.ids;
   if (region.Count() == 0) return skip_bad_ids ? Status{} : CheckIds(region, indices);

@@ -22,6 +22,9 @@ class Grouping {
   // Lets the entries tell their bag. `bags` has been checked.
   Status AddBags(const Bags& bags);
 
+  // The same for a gradient that is shaped like the variable.
+  Status AddOwnRows(int64_t rows);
+
   // Names an id in range that repeats.
   Status CheckDistinct(const Region& region, const Buffer& indices) const;
 

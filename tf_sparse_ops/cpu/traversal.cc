@@ -264,9 +264,11 @@ class TraversalIn final : public Traversal {
     Blocks blocks;
     const int64_t parent = region_.outer.Offset(outer),
                   dense = job_.SlotOffset(outer, 0) - job_.SlotOffset(0, 0);
-    gradient_.staging().gather(job_.grad.data, region_.DenseOffset(outer, 0), batch.grad,
-                               blocks.grad, batch.size);
-    for (int64_t r = 0; r < batch.repeats; ++r) {
+    if (info_.has_gradient) {
+      gradient_.staging().gather(job_.grad.data, region_.DenseOffset(outer, 0), batch.grad,
+                                 blocks.grad, batch.size);
+    }
+    for (int64_t r = 0; info_.has_gradient && r < batch.repeats; ++r) {
       const auto& run = batch.repeated[r];
       gradient_.Sum(outer, run.entry, run.index, run.count, blocks.grad + run.place);
     }

@@ -43,6 +43,7 @@ Status Prepare(const UpdateJob& job, const Threads& threads, Prepared* prepared)
     TSO_RETURN_IF_ERROR(CheckSplits(job.bags, job.region.ids, job.skip_bad_ids));
     TSO_RETURN_IF_ERROR(grouping.AddBags(job.bags));
   }
+  if (job.grad_like_parent) TSO_RETURN_IF_ERROR(grouping.AddOwnRows(job.region.keyed.count));
   if (job.norm.data) return WriteNorm(job, grouping.entries(), threads);
   UseHugePagesFor(job);
   if (job.slot_indices.data) {

@@ -17,7 +17,7 @@ struct PackEntries {
     const UpdateJob& job = record.job;
     const uint64_t word = record.entries.Pack(job.region.Key(job.indices, position), position);
     if (record.entries.bag_of) {
-      const_cast<int32_t*>(record.entries.bag_of)[position] = job.bags.Of(position);
+      const_cast<int32_t*>(record.entries.bag_of)[position] = job.GradientRow(position);
     }
     record.unsorted[position] = word;
   }

@@ -32,7 +32,7 @@ inline Kind KindOf(const UpdateJob& job, int wave) {
       CanPack(job.region, width,
               {job.var, job.slots[0], job.slots[1], job.slots[2], job.grad, job.preview});
   // Slots and bags that ids select may start at any row, even if there is only one id.
-  const bool needs_whole_packs = in_teams || job.slot_indices.data || job.bags.splits.data;
+  const bool needs_whole_packs = in_teams || job.slot_indices.data || job.SharesGradientRows();
   if (!packed || (needs_whole_packs && length % width != 0)) width = 1;
   return {wave, job.var.dtype == DType::kDouble, job.rule, width,
           in_teams ? LanesFor(length / width) : 0};
@@ -111,7 +111,7 @@ class UpdateCall {
       // To find out whether any id repeats would need a round trip to the host.
       entries.may_repeat = Ids(record) > 1 && !record.job.preview.data;
       ids += Ids(record);
-      in_bags += record.job.bags.splits.data ? Ids(record) : 0;
+      in_bags += record.job.SharesGradientRows() ? Ids(record) : 0;
       longest = Max(longest, Ids(record));
       if (!entries.may_repeat) continue;
       entries.first_key = keys_;
@@ -136,7 +136,7 @@ class UpdateCall {
       record.unsorted = unsorted_ + start;
       entries.words = (entries.may_repeat ? sorted_ : unsorted_) + start;
       entries.position_bits = position_bits_;
-      if (record.job.bags.splits.data)
+      if (record.job.SharesGradientRows())
         entries.bag_of = std::exchange(bag_of, bag_of + entries.count);
     }
     return {};

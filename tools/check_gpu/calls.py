@@ -1,4 +1,4 @@
-"""Seeded calls that are not about one region: lookups, norms and hashes, with NumPy's answers."""
+"""Seeded calls that `cases.py` cannot describe, such as lookups and hashes, with NumPy's answers."""
 
 from __future__ import annotations
 
@@ -114,6 +114,18 @@ def _norms(most_ids: int, rng: np.random.Generator) -> Case:
     return Case(f"Norms of bags with under {most_ids} ids", call, [np.array(norms)])
 
 
+def _whole_gradient(rng: np.random.Generator) -> Case:
+    """As an accumulated update takes it."""
+    table, whole = rng.uniform(-1, 1, (2, 5_000, 64)).astype(np.float32)
+    ids, weights = rng.integers(0, 5_000, 3_000), rng.uniform(-1, 1, 3_000).astype(np.float32)
+    expected = table.astype(float)
+    np.add.at(expected, ids, whole[ids] * weights[:, None])
+    text = "Add var=0 grad=0 indices=1 weights=2 index_axes=0 grad_layout=parent"
+    variable, *inputs = map(torch.from_numpy, (table, whole, ids, weights))
+    call = Call("update", text, [variable], inputs, [variable])
+    return Case("A gradient that is shaped like the table", call, [expected])
+
+
 def _mix(x: np.ndarray) -> np.ndarray:
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
@@ -136,5 +148,6 @@ def cases(rng: np.random.Generator) -> Iterator[Case]:
     """The records of the longest call do not fit into one kernel's arguments."""
     yield from (_lookups(count, rng) for count in (1, 26, 400))
     yield from (_norms(most_ids, rng) for most_ids in (2_000, 9_000))  # As for the two sorts.
+    yield _whole_gradient(rng)
     for dtype in _TABLE_DTYPES:
         yield from (_hashes(shape, dtype, rng) for shape in ((1, 1), (3, 5_000), (40_000, 3)))

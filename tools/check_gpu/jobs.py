@@ -59,8 +59,9 @@ class Call:
 
     def copy_to(self, device: torch.device) -> Call:
         lists = (self.variables, self.inputs, self.results)
-        copies = ([tensor.to(device, copy=True) for tensor in own] for own in lists)
-        return Call(self.action, self.text, *copies)
+        variables, inputs, results = ([x.to(device, copy=True) for x in own] for own in lists)
+        results = variables if self.action == "update" else results
+        return Call(self.action, self.text, variables, inputs, results)
 
 
 def _place(tensor: torch.Tensor, among: list[torch.Tensor]) -> int:

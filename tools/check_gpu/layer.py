@@ -113,7 +113,7 @@ class Layer:
         return [job.copy_to(HOST) for job in jobs]
 
     def results_of(self, call: Call) -> list[torch.Tensor]:
-        """Runs a copy of a call that writes no variable, and returns its results in host memory."""
+        """Runs a copy of a call, and returns its results in host memory."""
         call = call.copy_to(self.device)
         self.bind(call)()
         return call.copy_to(HOST).results

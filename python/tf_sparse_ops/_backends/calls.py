@@ -55,12 +55,14 @@ class Call:
         if update.bags is not None:
             inputs |= {"splits": update.bags.splits, "weights": update.bags.weights}
             inputs["clip_value"] = update.clip_value
+        if update.row_factors is not None:
+            inputs["weights"], fields["grad_layout"] = update.row_factors, "parent"
         if update.rounding is not None:
             inputs["rounding_step"], fields["rounding_seed"] = (
                 update.rounding.step,
                 update.rounding.seed,
             )
-        if update.ids is not None and _is_plain(variable.region):
+        if update.ids is not None and is_plain(variable.region):
             fields["slot_layout"] = "parent"
         elif update.ids is not None:  # The variable and its slots are indexed differently.
             inputs["slot_indices"] = update.ids.values
@@ -101,7 +103,7 @@ def can_describe(update: Update) -> bool:
         return False
     if update.ids is None:
         return not update.rule.kind.by_rows or _rows_come_first(region)
-    if _is_plain(region):
+    if is_plain(region):
         return True
     kind = region.axes[update.ids.axis]
     # The ids must make the kernel's one gathered axis by themselves.
@@ -115,7 +117,8 @@ def can_describe(update: Update) -> bool:
     return is_alone and not region.is_empty and (comes_first or not needs_rows)
 
 
-def _is_plain(region: Region) -> bool:
+def is_plain(region: Region) -> bool:
+    """Whether `region` is all of its parent, in the same shape."""
     return region.is_whole and region.shape == region.parent_shape
 
 

@@ -148,6 +148,11 @@ def only(values: tf.Tensor, real: tf.Tensor, axis: int = 0) -> tf.Tensor:
     return linear.pair(cut, fill, packed) if values.dtype.is_floating else cut(packed)
 
 
+def fewer(ids: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+    """The `real` ones of some ids. Under XLA, which gains nothing by that, the others become -1."""
+    return tf.where(real, ids, -tf.ones_like(ids)) if in_xla() else only(ids, real)
+
+
 def without_padding(
     transform: Transform, values: tf.Tensor, real: tf.Tensor, axis: int
 ) -> tf.Tensor:

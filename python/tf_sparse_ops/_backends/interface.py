@@ -141,6 +141,10 @@ class Backend(abc.ABC):
         `written` names those that were read earlier in the step, unless the action uses the reads.
         """
 
+    def takes_whole_gradient(self, variable: View) -> bool:
+        """Whether an update of `variable` may have `row_factors`, which saves a copy."""
+        return False
+
     @abc.abstractmethod
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
         """Visits parts that cover `range(count)`, and returns their float64 total.

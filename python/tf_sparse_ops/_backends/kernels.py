@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_ops._backends import assertions, calls, linear
 from tf_sparse_ops._backends.bags import BagGradient, Bags
-from tf_sparse_ops._backends.dtypes import from_reals, to_reals
+from tf_sparse_ops._backends.dtypes import FLOAT_TYPES, from_reals, to_reals
 from tf_sparse_ops._backends.interface import Backend, PartVisitor, WriteMode
 from tf_sparse_ops._backends.key_maps import Admission, KeyMap, Policy
 from tf_sparse_ops._backends.linear import Derivatives
@@ -179,6 +179,10 @@ class Kernels(Backend):
         self, condition: tf.Tensor, action: Callable[[], object], written: Sequence[View] = ()
     ) -> None:
         tf.cond(condition, action, lambda: None)
+
+    def takes_whole_gradient(self, variable: View) -> bool:
+        is_plain = calls.is_plain(variable.region) and variable.stored_shape is None
+        return is_plain and variable.dtype in FLOAT_TYPES and variable.shape[0] < 2**31
 
     def in_parts(self, count: tf.Tensor, usual: tf.Tensor, visit: PartVisitor) -> tf.Tensor:
         return visit(0, count, tf.zeros((), tf.float64))

@@ -253,5 +253,6 @@ TWINS: dict[str, Callable[..., Values]] = {
     "RMSProp": _rmsprop,
     "RMSPropWithoutMomentum": _rmsprop,
     "RowwiseAdagrad": _rowwise_adagrad,
+    "Zero": lambda var: (tf.zeros_like(var),),
     "Subtract": lambda var, grad: (var - grad,),
 }

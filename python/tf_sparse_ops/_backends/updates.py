@@ -71,6 +71,8 @@ class Update:
         clip_value: With `bags`, a scalar to which an id's summed gradient is clipped.
         rounding: How a 16-bit variable is rounded. None means to nearest.
         clock: The arguments of a catch-up as one array, which a kernel can take in their place.
+        row_factors: If set, `gradient` is shaped like `variable`, and each id takes its own row of
+            it, times its factor. See `Backend.takes_whole_gradient`.
     """
 
     rule: Rule
@@ -83,3 +85,4 @@ class Update:
     clip_value: tf.Tensor | None = None
     rounding: Rounding | None = None
     clock: tf.Tensor | None = None
+    row_factors: tf.Tensor | None = None

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from tf_sparse_ops import _backends
 from tf_sparse_ops._backends import id_checks, id_ops, id_padding, joining, shape_checks
 from tf_sparse_ops._backends.arrays import move_axis
 from tf_sparse_ops._backends.bags import Bags
@@ -152,6 +153,31 @@ class Rows(Gradient):
 
         values = move_axis(self.values, self.ids.axis, 0)
         return [values, tf.cast(self.ids.values, tf.int64)], receive
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsOfWhole(Gradient):
+    """The rows of `whole` at distinct `ids`, times `factor`. An update reads them in place."""
+
+    whole: View
+    ids: Ids
+    factor: float
+
+    def summed(self) -> Rows:
+        return Rows(widen(_backends.read(self.whole.at(self.ids))) * self.factor, self.ids)
+
+    def map(self, transform: Transform) -> Rows:
+        return self.summed().map(transform)
+
+    def squared_norm(self) -> tf.Tensor:
+        return self.summed().squared_norm()
+
+    def to_update(
+        self, rule: Rule, variable: View, slots: Sequence[View], decay: tf.Tensor | None = None
+    ) -> Update:
+        factor = tf.constant(self.factor, arithmetic_type(self.whole.dtype))
+        whole, factors = self.whole.read_parent(), tf.fill(tf.shape(self.ids.values), factor)
+        return Update(rule, variable, slots, whole, self.ids, decay, row_factors=factors)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -148,6 +148,20 @@ def exact(wrap: Wrap) -> Iterator[Comparison]:
     yield Comparison("The table", layer.get_weights()[0], expected)
 
 
+def accumulated(wrap: Wrap) -> Iterator[Comparison]:
+    """Two updates, each with the mean gradient of two steps."""
+    expected, incoming = _values(_ROWS, _WIDTH), _values(100, _WIDTH)
+    table, optimizer = (
+        tf.Variable(_floats(expected)),
+        tso.optimizers.SGD(_RATE, gradient_accumulation_steps=2),
+    )
+    step = wrap(_training(functools.partial(tf.gather, table), optimizer, [table]))
+    for seed in range(4):
+        step(tf.constant(ids := _ids(100, seed=seed)), _floats(incoming))
+        expected -= _RATE / 2 * _summed(ids, incoming)
+    yield Comparison("The table", table, expected)
+
+
 def bags(wrap: Wrap) -> Iterator[Comparison]:
     """Weighted sums, and the gradient of their weights."""
     layer = tso.layers.EmbeddingBag(_ROWS, _WIDTH, combiner="sum")
@@ -234,6 +248,7 @@ FAMILIES: dict[str, Callable[[Wrap], Iterator[Comparison]]] = {
     "slices-bfloat16": functools.partial(slices, dtype="bfloat16", tolerance=2**-7),
     "rows": rows,
     "exact": exact,
+    "accumulated": accumulated,
     "bags": bags,
     "collection": collection,
     "int8": int8,

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import assert_close, assert_same_bits, transfer
+from tensorflow.python.ops import resource_variable_ops
 
 import tf_sparse_ops as tso
 
@@ -126,7 +127,7 @@ def test_a_slice_optimizer_resumes_from_a_legacy_h5_file(tmp_path):
     assert_same_bits(loaded.get_weights()[0], model.get_weights()[0])
 
 
-def test_saving_and_loading_hold_one_array_at_a_time(tmp_path):
+def test_saving_and_loading_hold_one_array_at_a_time(tmp_path, monkeypatch):
     def make():
         ids = keras.Input([], dtype="int32")
         tables = [keras.layers.Embedding(25_000, 16)(ids) for _ in range(10)]
@@ -136,6 +137,13 @@ def test_saving_and_loading_hold_one_array_at_a_time(tmp_path):
 
     old, new = make(), make()
     old.optimizer.build(old.trainable_weights)
+    # A variable takes over an array that happens to be aligned, which would then still be counted.
+    assign = resource_variable_ops.BaseResourceVariable.assign
+    monkeypatch.setattr(
+        resource_variable_ops.BaseResourceVariable,
+        "assign",
+        lambda self, value, **options: assign(self, tf.raw_ops.DeepCopy(x=value), **options),
+    )
     tracemalloc.start()
     try:
         transfer(old, new, "weights", tmp_path)

@@ -9,12 +9,12 @@ from functools import partial
 import tensorflow as tf
 
 from tf_sparse_ops import _backends
-from tf_sparse_ops._backends import backend_for, id_ops
+from tf_sparse_ops._backends import backend_for, id_padding
 from tf_sparse_ops._backends.dtypes import widen
-from tf_sparse_ops._backends.updates import Rule
+from tf_sparse_ops._backends.updates import Rule, Update
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._geometry.sizes import count_up
-from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows
+from tf_sparse_ops._gradients.forms import Dense, Gradient, Rows, RowsOfWhole
 from tf_sparse_ops._private import trackables
 from tf_sparse_ops._private.aliases import Optimizer, Transform
 from tf_sparse_ops._private.keras_names import label
@@ -26,7 +26,7 @@ from tf_sparse_ops.optimizers._step.trained import Trained
 
 _SLOT = "gradient_accumulator"
 ROW_LIST = f"_{_SLOT}_ids"
-_FORGOTTEN = 2.0  # The mark of a row that is in the list, but has no gradient any more.
+_MOST_PLACES = 2**24  # A float32 mark can tell so many apart.
 
 
 class Accumulation(Feature):
@@ -51,8 +51,7 @@ class Accumulation(Feature):
     def take_over(self, step: Step) -> bool:
         if not self.optimizer.gradient_accumulation_steps:
             return False
-        for one in step.inputs:
-            self._sums[one.trained].add(one.gradient)
+        _backends.update([self._sums[one.trained].add(one.gradient) for one in step.inputs])
         backend_for().run_if(step.is_update, lambda: self._update(step))
         return True
 
@@ -61,13 +60,13 @@ class Accumulation(Feature):
         folds = [partial(unused.pop(one.trained).fold, one.gradient, count) for one in step.inputs]
 
         def norms() -> list[tf.Tensor]:
-            return [fold(Gradient.squared_norm, clear=False) for fold in folds]
+            return [fold(lambda part: part.squared_norm(), clear=False) for fold in folds]
 
         clips = clippers(self.optimizer, norms, [one.trained.variable for one in step.inputs])
         with step.updating() as write:
 
-            def write_part(one: inputs.Input, clip: Transform, part: Gradient) -> float:
-                write([dataclasses.replace(one, gradient=part.map(clip))])
+            def write_part(one: inputs.Input, clip: Transform | None, part: Gradient) -> float:
+                write([dataclasses.replace(one, gradient=part.map(clip) if clip else part)])
                 return 0.0
 
             for one, fold, clip in zip(step.inputs, folds, clips, strict=True):
@@ -87,13 +86,16 @@ class Accumulation(Feature):
 class _Sum:
     """Sums the gradients of one variable, and lists the touched rows. All of its state is saved.
 
-    A row is marked as listed only while it is in the list. Writes come in an order that keeps this
-    true after each of them, so that an interrupt cannot leave a row that is never updated again.
+    Each step appends its ids to the list, and marks each row with one of its places `p` there, as
+    `-1 - p`. The other places of that row then do not count. A row that is listed only once may
+    have the mark 1. If the list overflows, an update looks at all marks, which are then no more
+    than the ids were. A row is listed before it is marked, and marked before its sum changes, so
+    an interrupt loses no row.
     """
 
     def __init__(self, one: Trained, optimizer: Optimizer) -> None:
         total, add_variable = one.slot(_SLOT), optimizer.add_variable
-        self._total, self._axis = total, one.axis
+        self._variable, self._total, self._axis = one.variable, total, one.axis
         self._size = max(total.shape[one.axis], 1) if total.ndim else 1
         with replicas.beside(total):
             # The list is float64, which holds any id exactly, so that the slice ops can work on it.
@@ -120,8 +122,8 @@ class _Sum:
             tf.pad(tf.cast(touched, tf.float32), [[0, self._size - tf.size(touched)]])
         )
 
-    def add(self, gradient: Gradient) -> None:
-        """Adds one step's gradient."""
+    def add(self, gradient: Gradient) -> Update:
+        """Lists the rows of one step's gradient, and returns the update that adds it."""
         total, ids, listed = map(access.for_writing, (self._total, self._ids, self._listed))
         count = replicas.local(self._count)
         if gradient.ids is None:
@@ -129,25 +131,19 @@ class _Sum:
             _backends.write(ids, tf.range(self._size, dtype=tf.float64))
             count.assign(self._size)
             _backends.write(listed, tf.ones([self._size]))
-            _backends.write(total, widen(gradient.values), "add")
-            return
-        given = gradient.ids.values
-        marks = listed.at(dataclasses.replace(gradient.ids, axis=0))
-        old = _backends.read(marks)
-        new = id_ops.is_first(given) & tf.equal(old, 0) & (marks.region.keys() >= 0)
-        places = count + id_ops.running_sum(new, exclusive=True)
-        new &= places < self._size  # After an interrupt, a row may have been listed twice.
-        _backends.write(ids.at(_some(tf.where(new, places, -1))), given, repeats_agree=True)
-        count.assign_add(tf.reduce_sum(tf.cast(new, tf.int64)))
-        marks = listed.at(_some(tf.where(new | tf.equal(old, _FORGOTTEN), given, -1)))
-        _backends.write(marks, tf.ones_like(places, tf.float32), repeats_agree=True)
-        _backends.update([gradient.map(widen).to_update(Rule("Add", {}), total, [])])
+        else:
+            given = gradient.ids.values
+            places = count + count_up(number := tf.size(given, tf.int64))
+            _backends.write(ids.at(_some(places)), given, repeats_agree=True)
+            count.assign_add(number)
+            _backends.write(listed.at(_some(given)), _mark(places), repeats_agree=True)
+        return gradient.map(widen).to_update(Rule("Add", {}), total, [])
 
     def forget(self, ids: Ids) -> None:
         """Leaves some rows out of the next update, unless they get another gradient."""
         for replica in replicas.each(self._listed):
             marks = access.for_writing(self._listed, replica=replica).at(ids)
-            _backends.write(marks, tf.sign(_backends.read(marks)) * _FORGOTTEN, repeats_agree=True)
+            _backends.write(marks, tf.zeros_like(_backends.read(marks)), repeats_agree=True)
 
     def fold(
         self, like: Gradient, steps: int, visit: Callable[[Gradient], tf.Tensor], *, clear: bool
@@ -159,19 +155,26 @@ class _Sum:
         total, count = access.for_writing(self._total), replicas.read(self._count)
         backend = backend_for(total)
 
+        overflowed = count > min(self._size, _MOST_PLACES)
+        count = tf.where(overflowed, tf.constant(self._size, tf.int64), count)
+        listed, variable = access.for_writing(self._listed), access.place_of(self._variable)
+
         def part(start: tf.Tensor | int, size: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
             places = start + count_up(size)
             ids = backend.read(access.for_writing(self._ids).at(_some(places)))
-            ids = tf.where(places < count, tf.cast(ids, tf.int64), -1)
-            listed = access.for_writing(self._listed).at(_some(ids))
-            marks = backend.read(listed)
-            ids = tf.where(tf.equal(marks, _FORGOTTEN), -tf.ones_like(ids), ids)
-            rows = total.at(_some(ids, self._axis))
-            values = backend.read(rows)
-            result += visit(Rows(values / steps, _some(ids, self._axis)))
+            ids = tf.where(overflowed, places, tf.cast(ids, tf.int64))
+            marks = backend.read(listed.at(_some(ids)))
+            counts = tf.equal(marks, 1) | tf.equal(marks, _mark(places)) | overflowed & (marks < 0)
+            rows = _some(id_padding.fewer(ids, counts & (places < count)), self._axis)
+            if self._axis == 0 and backend.takes_whole_gradient(variable):
+                result += visit(RowsOfWhole(total, rows, 1 / steps))
+            else:
+                result += visit(Rows(backend.read(total.at(rows)) / steps, rows))
             if clear:
-                backend.write_together([rows], [tf.zeros_like(values)])
-                backend.write_together([listed], [tf.zeros_like(marks)])
+                # A write would copy the whole sum while the update still holds it.
+                with tf.control_dependencies([backend.after_writes([variable])]):
+                    cleared = [(total, rows), (listed, _some(rows.values))]
+                    backend.update([Update(Rule("Zero", {}), x, ids=own) for x, own in cleared])
             return result
 
         if like.ids is None:
@@ -194,3 +197,7 @@ class _Sum:
 def _some(ids: tf.Tensor, axis: int = 0) -> Ids:
     """Ids among which -1 stands for nothing."""
     return Ids(ids, axis, skips_bad_ids=True)
+
+
+def _mark(places: tf.Tensor) -> tf.Tensor:
+    return -1 - tf.cast(places, tf.float32)

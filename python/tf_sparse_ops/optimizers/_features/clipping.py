@@ -50,7 +50,7 @@ class Clipping(Feature):
         gradients, norms = with_norms([one.gradient for one in step.inputs], places)
         clips = clippers(self.optimizer, lambda: norms, variables)
         for one, gradient, clip in zip(step.inputs, gradients, clips, strict=True):
-            one.gradient = gradient.map(clip)
+            one.gradient = gradient.map(clip) if clip else gradient
 
 
 def clips_the_sum() -> bool:
@@ -80,14 +80,15 @@ def _limit(optimizer: Optimizer) -> tuple[str, float] | None:
 
 def clippers(
     optimizer: Optimizer, norms: Callable[[], Sequence[tf.Tensor]], variables: Sequence[AnyVariable]
-) -> list[Transform]:
-    """How to clip each variable's gradient. `norms` computes their squared norms, if need be."""
+) -> Sequence[Transform | None]:
+    """How to clip each variable's gradient, if at all. `norms` computes their squared norms."""
     option, limit = _limit(optimizer) or (None, 0.0)
     if option == "clipnorm":
         return [_scale_by(_factor(squares, limit)) for squares in _whole(norms(), variables)]
     if option == "global_clipnorm":
         return [global_clipper(norms(), variables, limit)] * len(variables)
-    return [lambda x: tf.clip_by_value(widen(x), -limit, limit) if option else x] * len(variables)
+    by_value = (lambda x: tf.clip_by_value(widen(x), -limit, limit)) if option else None
+    return [by_value] * len(variables)
 
 
 def _whole(norms: Sequence[tf.Tensor], variables: Sequence[AnyVariable]) -> list[tf.Tensor]:
