@@ -1,4 +1,4 @@
-"""Seeded calls that `cases.py` cannot describe, such as lookups and hashes, with NumPy's answers."""
+"""Seeded calls that are no `Job`, such as lookups and hashes, with NumPy's answers."""
 
 from __future__ import annotations
 

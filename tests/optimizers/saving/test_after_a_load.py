@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import assert_close, assert_same_bits, transfer
-from tensorflow.python.ops import resource_variable_ops
 
 import tf_sparse_ops as tso
 
@@ -138,12 +137,8 @@ def test_saving_and_loading_hold_one_array_at_a_time(tmp_path, monkeypatch):
     old, new = make(), make()
     old.optimizer.build(old.trainable_weights)
     # A variable takes over an array that happens to be aligned, which would then still be counted.
-    assign = resource_variable_ops.BaseResourceVariable.assign
-    monkeypatch.setattr(
-        resource_variable_ops.BaseResourceVariable,
-        "assign",
-        lambda self, value, **options: assign(self, tf.raw_ops.DeepCopy(x=value), **options),
-    )
+    assign = keras.Variable.assign
+    monkeypatch.setattr(keras.Variable, "assign", lambda self, x: assign(self, tf.add(x, 0)))
     tracemalloc.start()
     try:
         transfer(old, new, "weights", tmp_path)
