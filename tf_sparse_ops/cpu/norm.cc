@@ -29,15 +29,23 @@ Status Run(const UpdateJob& job, const Entries& entries, const Threads& threads)
   threads.For(entries.count, kEntriesPerPiece, [&](int64_t begin, int64_t end) {
     alignas(64) Real block[kBlock];
     double total = 0;
+    // No branch could predict which ids repeat. So they are first sorted out, without one.
+    uint16_t single[kEntriesPerPiece], repeated[kEntriesPerPiece];
+    int64_t singles = 0, repeats = 0;
     for (int64_t j = begin; j < end && entries.Key(j) < job.region.keyed.count; ++j) {
-      if (!entries.IsFirst(j)) continue;
-      if (entries.IsLast(j)) {
-        const double weight = weights ? weights[entries.Position(j)] : 1;
-        total += weight * weight * of_bags.get()[entries.GradientRow(j)];
-        continue;
-      }
+      const bool is_first = entries.IsFirst(j), is_last = entries.IsLast(j);
+      single[singles] = repeated[repeats] = j - begin;
+      singles += is_first & is_last;
+      repeats += is_first & !is_last;
+    }
+    for (int64_t k = 0; k < singles; ++k) {
+      const int64_t j = begin + single[k];
+      const double weight = weights ? weights[entries.Position(j)] : 1;
+      total += weight * weight * of_bags.get()[entries.GradientRow(j)];
+    }
+    for (int64_t k = 0; k < repeats; ++k) {
       for (int64_t i = 0; i < width; i += kBlock) {
-        gradient.Sum(0, j, i, Min(kBlock, width - i), block);
+        gradient.Sum(0, begin + repeated[k], i, Min(kBlock, width - i), block);
         total += squares(block, Min(kBlock, width - i));
       }
     }

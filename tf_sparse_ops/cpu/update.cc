@@ -44,7 +44,10 @@ Status Prepare(const UpdateJob& job, const Threads& threads, Prepared* prepared)
     TSO_RETURN_IF_ERROR(grouping.AddBags(job.bags));
   }
   if (job.grad_like_parent) TSO_RETURN_IF_ERROR(grouping.AddOwnRows(job.region.keyed.count));
-  if (job.norm.data) return WriteNorm(job, grouping.entries(), threads);
+  if (job.norm.data) {
+    const Grouping last_use = std::move(grouping);  // So the next job gets memory that is warm.
+    return WriteNorm(job, last_use.entries(), threads);
+  }
   UseHugePagesFor(job);
   if (job.slot_indices.data) {
     const Region slots = ListOfIds(job.region.ids, job.slot_rows);
