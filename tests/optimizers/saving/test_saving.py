@@ -68,6 +68,16 @@ def test_files_of_every_format_open(tmp_path, version, kind, route):
     assert_close(resumed.get_weights()[0], np.load(SAVED / version / kind / "after_six.npy"))
 
 
+@pytest.mark.parametrize("route", ["keras", "weights", "checkpoint"])
+def test_a_stored_sum_whose_marks_tell_places_in_its_list_resumes(tmp_path, route):
+    """The folder has the model "options" after three steps."""
+    folder = SAVED / "3" / "marks"
+    if route == "keras" and support.KERAS_3_12:
+        folder = copy_for_an_older_keras(folder, tmp_path)
+    resumed = train(saved_models.load("options", folder, route), range(3, 6))
+    assert_close(resumed.get_weights()[0], np.load(SAVED / "2" / "options" / "after_six.npy"))
+
+
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "deferred"])
 @pytest.mark.parametrize("version", ["2", "3"])
 def test_stored_state_of_a_16_bit_slice_resumes(tmp_path, version, route):
