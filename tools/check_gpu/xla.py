@@ -20,7 +20,7 @@ Compute = Callable[[], jax.Array]
 
 
 def _to_jax(tensor: torch.Tensor) -> jax.Array:
-    return jax.numpy.asarray(tensor.double().numpy().astype(str(tensor.dtype).split(".")[1]))
+    return jax.device_put(tensor.double().numpy().astype(str(tensor.dtype).split(".")[1]))
 
 
 def _through_jax(call: Call, computed: tuple[torch.Tensor, Compute] | None = None) -> bool:
@@ -45,7 +45,8 @@ def _through_jax(call: Call, computed: tuple[torch.Tensor, Compute] | None = Non
         return handler(*operands, action=call.action, text=call.text, variables=count)
 
     function = jax.jit(run, donate_argnums=range(updated))
-    operands = [_to_jax(tensor).copy() for tensor in tensors]
+    operands = list(map(_to_jax, tensors))
+    operands[:updated] = [one.copy() for one in operands[:updated]]  # NumPy's cannot be donated.
     addresses = [operand.unsafe_buffer_pointer() for operand in operands[:updated]]
     results = function(*operands)
     in_place = addresses == [result.unsafe_buffer_pointer() for result in results[:updated]]
