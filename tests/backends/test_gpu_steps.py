@@ -338,14 +338,13 @@ def test_ids_of_a_table_on_a_gpu_get_no_op_that_would_check_nothing():
 
 
 @pytest.mark.parametrize("size", [0, 1, 2047, 2048, 2049, 10_000])
-@pytest.mark.parametrize("exclusive", [False, True])
-def test_a_running_sum_for_a_gpu_is_made_of_short_ones(as_on_a_gpu_host, size, exclusive):
+def test_a_running_sum_for_a_gpu_is_made_of_short_ones(as_on_a_gpu_host, size):
     as_on_a_gpu_host()
     counts = np.random.default_rng(size).integers(0, 2**40, size)
-    add_up = tf.function(lambda x: id_ops.running_sum(x, exclusive=exclusive), autograph=False)
+    add_up = tf.function(id_ops.running_sum, autograph=False)
     for shape in ([size], [None]):
         traced = add_up.get_concrete_function(tf.TensorSpec(shape, tf.int64))
-        assert traced(counts).numpy().tolist() == (counts.cumsum() - exclusive * counts).tolist()
+        assert traced(counts).numpy().tolist() == counts.cumsum().tolist()
         sums = [op.inputs[0] for op in traced.graph.get_operations() if op.type == "Cumsum"]
         assert [one.shape[1:] for one in sums] == [[1], [2048]]
 

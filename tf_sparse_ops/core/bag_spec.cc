@@ -2,6 +2,13 @@
 
 namespace tso {
 
+Status BindWeights(const Array* weights, int64_t ids, DType table, Bags* bags) {
+  if (!weights) return {};
+  bags->weights = weights->buffer;
+  TSO_RETURN_IF_ERROR(CheckDType("weights", weights->buffer.dtype, ArithmeticType(table)));
+  return CheckShape("weights", weights->shape, {ids}, "indices");
+}
+
 Status BindBags(const Array& splits, const Array* weights, int64_t ids, DType table, Bags* bags) {
   TSO_RETURN_IF_ERROR(CheckIsIds("splits", splits.buffer.dtype));
   if (splits.shape.size() != 1 || splits.Count() < 1 + (ids > 0) || splits.Count() > INT32_MAX) {
@@ -9,10 +16,7 @@ Status BindBags(const Array& splits, const Array* weights, int64_t ids, DType ta
                            " ids it must be a vector of one more than the bags, below 2^31.");
   }
   *bags = {splits.buffer, {}, splits.Count() - 1};
-  if (!weights) return {};
-  bags->weights = weights->buffer;
-  TSO_RETURN_IF_ERROR(CheckDType("weights", weights->buffer.dtype, ArithmeticType(table)));
-  return CheckShape("weights", weights->shape, {ids}, "indices");
+  return BindWeights(weights, ids, table, bags);
 }
 
 Status BindBagJob(const Array& table, const Array& indices, const Array& splits,

@@ -7,6 +7,7 @@
 namespace tso {
 
 // For `ids` ids into a table of dtype `table`. `weights` may be null.
+Status BindWeights(const Array* weights, int64_t ids, DType table, Bags* bags);
 Status BindBags(const Array& splits, const Array* weights, int64_t ids, DType table, Bags* bags);
 
 // All of the job but its output, and the shape of `pooled`. Empty `weights` count as none.

@@ -87,11 +87,7 @@ Status BindWholeGradient(const UpdateSpec& spec, const FindArray& find, Shape* s
         "2^31. It takes neither splits nor clip_value.");
   }
   job->grad_like_parent = true;
-  const Array* weights = find("weights");
-  if (!weights) return {};
-  job->bags.weights = weights->buffer;
-  TSO_RETURN_IF_ERROR(CheckDType("weights", weights->buffer.dtype, ArithmeticType(job->var.dtype)));
-  return CheckShape("weights", weights->shape, {job->region.ids}, "indices");
+  return BindWeights(find("weights"), job->region.ids, job->var.dtype, &job->bags);
 }
 
 Status BindSlots(const UpdateSpec& spec, const FindArray& find, Shape shape, UpdateJob* job) {

@@ -80,20 +80,20 @@ def multiples(size: int | tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
     return tf.broadcast_to(count_up(stop, step), as_shape([count]))  # Of size 0 there is only one.
 
 
-def running_sum(counts: tf.Tensor, *, exclusive: bool = False) -> tf.Tensor:
+def running_sum(counts: tf.Tensor) -> tf.Tensor:
     """`tf.cumsum` of a vector of booleans or integers, in int64.
 
     On a GPU that op gives each vector one block of threads, so there this makes many short ones.
     """
     counts = tf.cast(counts, tf.int64)
     if xla_names.in_xla() or not has_gpu():
-        return tf.cumsum(counts, exclusive=exclusive)
+        return tf.cumsum(counts)
     (size,) = sizes_of(counts)
     with for_the_host():
         missing = as_shape([-size % _SHORT_VECTOR])
     parts = reshape(tf.concat([counts, tf.zeros(missing, tf.int64)], 0), [None, _SHORT_VECTOR])
     before = tf.cumsum(tf.reduce_sum(parts, 1, keepdims=True), exclusive=True)
-    return reshape(tf.cumsum(parts, 1, exclusive=exclusive) + before, [None])[:size]
+    return reshape(tf.cumsum(parts, 1) + before, [None])[:size]
 
 
 def splits_of(lengths: tf.Tensor) -> tf.Tensor:
