@@ -17,6 +17,7 @@ class Report:
     passed: int = 0
     failures: list[str] = dataclasses.field(default_factory=list)
     figures: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    kernels: dict[str, dict[str, dict[str, float]]] = dataclasses.field(default_factory=dict)
     targets: dict[str, dict[str, float | bool | None]] = dataclasses.field(default_factory=dict)
 
     def check(self, what: str, faults: list[str]) -> None:
@@ -29,6 +30,14 @@ class Report:
     def add_figures(self, title: str, figures: dict[str, float]) -> None:
         print(title, *(f"  {name:<44}{value:10.3f}" for name, value in figures.items()), sep="\n")
         self.figures[title] = figures
+        self.save()
+
+    def add_time(self, title: str, name: str, time: float, kernels: dict[str, float]) -> None:
+        if title not in self.figures:
+            print(f"{title:<56}{'ms':>8}{'in kernels':>12}")
+        print(f"  {name:<54}{time:8.3f}{sum(kernels.values()):12.3f}")
+        self.figures.setdefault(title, {})[name] = time
+        self.kernels.setdefault(title, {})[name] = kernels
         self.save()
 
     def add_target(self, name: str, value: float, least: float, *, judged: bool) -> None:
