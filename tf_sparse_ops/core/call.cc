@@ -41,17 +41,16 @@ Status UpdateLine::Parse(std::string_view text, int64_t variables, int64_t input
   spec_.rule = FindRule(name);
   if (!spec_.rule) return InvalidArgument("There is no rule \"", name, "\".");
   for (int i = 0; i < spec_.rule->flags; ++i) spec_.flags[i] = spec_.rule->signature.FlagDefault(i);
+  operands_.reserve(CountWords(text));
   while (!text.empty()) {
     std::string_view value = Take(text, ' ');
     const std::string_view field = Take(value, '=');
     TSO_RETURN_IF_ERROR(ParseField(field, value, variables, inputs));
   }
-  bool has_clock = false, has_part = false;
-  for (const Operand& operand : operands_) {
-    has_clock |= operand.name == "clock";
-    has_part |= FindWord(kClockParts, operand.name) >= 0;
-  }
-  if (has_clock && (has_part || !spec_.rule->uses_history)) {
+  const auto has = [&](auto test) { return std::any_of(operands_.begin(), operands_.end(), test); };
+  const auto is_clock = [](const Operand& one) { return one.name == "clock"; };
+  const auto is_part = [](const Operand& one) { return FindWord(kClockParts, one.name) >= 0; };
+  if (has(is_clock) && (has(is_part) || !spec_.rule->uses_history)) {
     return InvalidArgument("clock is only for a catch-up, in place of ", kClockParts, ".");
   }
   return {};
@@ -111,6 +110,7 @@ FindArray UpdateLine::Among(const Arrays& variables, const Arrays& inputs) const
 
 Status ParseCall(std::string_view text, int64_t variables, int64_t inputs,
                  std::vector<UpdateLine>* lines) {
+  lines->reserve(std::count(text.begin(), text.end(), '\n') + 1);
   while (!text.empty()) {
     TSO_RETURN_IF_ERROR(lines->emplace_back().Parse(Take(text, '\n'), variables, inputs));
   }

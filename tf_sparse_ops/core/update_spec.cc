@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tf_sparse_ops/core/bag_spec.h"
+#include "tf_sparse_ops/core/fields.h"
 
 namespace tso {
 namespace {
@@ -139,8 +140,10 @@ Status BindInputs(const UpdateSpec& spec, const FindArray& find, Shape shape, Up
   Buffer* scalar = arguments.scalars;
   TSO_RETURN_IF_ERROR(spec.grad_like_parent ? BindWholeGradient(spec, find, &shape, job)
                                             : BindGradientBags(find, &shape, job));
-  for (int i = rule.Variables(); i < CountWords(rule.signature.inputs); ++i) {
-    const std::string_view name = Word(rule.signature.inputs, i);
+  std::string_view names = rule.signature.inputs;
+  for (int i = 0; i < rule.Variables(); ++i) Take(names, ' ');
+  while (!names.empty()) {
+    const std::string_view name = Take(names, ' ');
     const Array* input;
     TSO_RETURN_IF_ERROR(Require(find, name, &input));
     if (Signature::IsGradient(name)) {
