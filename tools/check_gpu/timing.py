@@ -184,12 +184,14 @@ def _embedding_bags(tables: torch.Tensor, ids: torch.Tensor) -> Step:
 
 
 def _bags(layer: Layer, report: Report, rows: int, shape: tuple[int, ...], *, judged: bool) -> None:
-    count, batch, length = shape
-    clock = Clock(layer, report, f"{count} tables of {rows:,} x 64, {batch:,} bags of {length}")
-    tables, ids = torch.randn(count, rows, 64), torch.randint(rows, shape)
+    count, batch, length, width = shape
+    clock = Clock(
+        layer, report, f"{count} tables of {rows:,} x {width}, {batch:,} bags of {length}"
+    )
+    tables, ids = torch.randn(count, rows, width), torch.randint(rows, shape[:3])
     ours = _collection(clock, tables, ids, "uniform")
-    _collection(clock, tables, _zipf(rows, *shape), "Zipf")
-    if count == 26:
+    _collection(clock, tables, _zipf(rows, *ids.shape), "Zipf")
+    if (count, width) == (26, 64):
         peer = clock.time("EmbeddingBag with SparseAdam", _embedding_bags(tables, ids))
         report.add_target(
             f"speed over EmbeddingBag, bags of {length}", peer / ours, 5, judged=judged
@@ -204,7 +206,7 @@ def measure(layer: Layer, report: Report) -> None:
         _strided(layer, report, 4, judged=False)
         _parts(layer, report, 32)
         _by_ids(layer, report, 2_000, 50, judged=False)
-        _bags(layer, report, 100, (26, 2, 20), judged=False)
+        _bags(layer, report, 100, (26, 2, 20, 64), judged=False)
         return
     _strided(layer, report, 32_768, judged=True)
     _parts(layer, report, 4096)
@@ -212,6 +214,6 @@ def measure(layer: Layer, report: Report) -> None:
     # Three arrays the size of the table, and a quarter as much again for SparseAdam's temporaries.
     rows = min(_ROWS, int(torch.cuda.mem_get_info()[0] / (1.25 * 3 * _WIDTH * 4)))
     _by_ids(layer, report, rows, _IDS * rows // _ROWS, judged=rows == _ROWS)
-    for shape in ((26, 2048, 20), (26, 2048, 1), (200, 2048, 1)):
+    for shape in ((26, 2048, 20, 64), (26, 2048, 1, 64), (200, 2048, 1, 64), (26, 2048, 20, 10)):
         torch.cuda.empty_cache()
         _bags(layer, report, 100_000, shape, judged=True)
