@@ -284,3 +284,17 @@ def test_a_new_feature_does_not_make_tables_change_places(route, tmp_path):
     transfer(old, new, route, tmp_path)
     for name in "bc":
         assert_same_bits(table_of(loaded[name]), table_of(saved[name]))
+
+
+@pytest.mark.parametrize("second", ["in another collection", "alone"])
+def test_a_layer_with_two_uses_is_still_one_after_a_load(second, tmp_path):
+    layer, ids = EmbeddingBag(7, 3, "sum", weights=TABLE), keras.Input([2], dtype="int64")
+
+    def collected(name):
+        return EmbeddingCollection({name: layer})({name: ids})[name]
+
+    model = keras.Model(ids, [collected("a"), layer(ids) if second == "alone" else collected("b")])
+    loaded = transfer(model, None, "keras", tmp_path)
+    assert len(loaded.weights) == 1
+    for rows in loaded(np.array([[1, 4]])):
+        assert_close(rows, [TABLE[1] + TABLE[4]])

@@ -144,3 +144,50 @@ def test_too_small_a_capacity_is_refused(route, tmp_path):
         transfer(old, new, route, tmp_path)
     for actual, expected in zip(layer.get_weights(), before, strict=True):
         assert_same_bits(actual, expected)
+
+
+class Both(keras.Model):
+    def __init__(self, capacity, shards):
+        super().__init__()
+        self.other = tso.layers.EmbeddingBag(9, 2, shards=2, name="other_bags")
+        self.bags = tso.layers.EmbeddingBag(9, 2, shards=shards, name="bags")
+        self.head = keras.layers.Dense(1)
+        self.head.build([None, 2])
+        self.keyed = DynamicEmbedding(capacity, 2)
+        self.compile(tso.optimizers.Adam(0.1), "mse", run_eagerly=True)
+
+    def call(self, ids, training=None):
+        return self.head(self.other(ids) + self.bags(ids) + self.keyed(ids, training=training))
+
+
+def test_a_checkpoint_fits_other_sizes_in_a_model_that_is_not_built(tmp_path):
+    old, new, batch = Both(6, 2), Both(4, 3), (np.array([1, 8, 5]), np.ones(3))
+    old.train_on_batch(*batch)
+    transfer(old, new, "checkpoint", tmp_path)
+    for model in (old, new):
+        model.train_on_batch(*batch)
+    assert_close(new(batch[0]), old(batch[0]), 1e-6)
+
+
+def test_too_small_a_capacity_leaves_the_whole_model_alone(tmp_path):
+    old, new = Both(6, 1), Both(2, 1)
+    old.train_on_batch(np.array([1, 8, 5]), np.ones(3))
+    new.train_on_batch(np.array([1]), np.ones(1))
+    before = new.get_weights()
+    path = tf.train.Checkpoint(head=old.head, keyed=old.keyed).write(tmp_path / "checkpoint")
+    with pytest.raises(ValueError, match="capacity of 2, but the saved table has 3 keys"):
+        tf.train.Checkpoint(head=new.head, keyed=new.keyed).read(path)
+    for actual, expected in zip(new.get_weights(), before, strict=True):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("capacity", [2, 9])
+def test_an_int8_checkpoint_fits_another_capacity(capacity, tmp_path):
+    old, new = DynamicEmbedding(5, 2), DynamicEmbedding(capacity, 2)
+    old.insert([1, 2, 3], [[1.0, 2.0], [30.0, 4.0], [0.5, -0.5]])
+    old.remove([1])
+    new.build()
+    for layer in (old, new):
+        layer.quantize("int8")
+    transfer(old, new, "checkpoint", tmp_path)
+    assert_close(new([1, 2, 3]), [[0, 0], [30, 4], [0.5, -0.5]], 0.1)

@@ -141,3 +141,25 @@ def test_replicas_equal_one_process(mirrored):
 def test_what_cannot_work_is_refused(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse()
+
+
+@pytest.mark.parametrize("averaged", [("stock", "ours"), ("stock", "ours", "head")])
+def test_keras_swaps_the_averages_of_either_optimizer(averaged, tmp_path):
+    def split():
+        tables = SGD(0.1, use_ema=True, ema_momentum=0.5)
+        return SplitOptimizer(tables, SGD(0.1, use_ema="head" in averaged, ema_momentum=0.5))
+
+    model, swap = make(split()), keras.callbacks.SwapEMAWeights()
+    model.train_on_batch(IDS, TARGETS)
+    first = model.get_weights()
+    model = transfer(model, make(split()), "checkpoint", tmp_path)
+    model.train_on_batch(IDS, TARGETS)
+    second = model.get_weights()
+    swap.set_model(model)
+    swap.on_test_begin()
+    for weight, one, other in zip(model.weights, first, second, strict=True):
+        is_averaged = weight.path.startswith(averaged)
+        assert_close(weight.numpy(), (one + other) / 2 if is_averaged else other)
+    swap.on_test_end()
+    for weight, other in zip(model.weights, second, strict=True):
+        assert_close(weight.numpy(), other)

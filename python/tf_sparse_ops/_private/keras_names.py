@@ -151,11 +151,11 @@ def replace_stored(variable: keras.Variable, value: tf.Variable) -> None:
     variable._value = value
 
 
-def show_averages(wrapper: Optimizer, inner: Optimizer) -> None:
+def show_averages(wrapper: Optimizer, *inner: Optimizer) -> None:
     """Lets SwapEMAWeights, which unwraps one optimizer only, find the averages of `inner`."""
-    if hasattr(inner, "_model_variables_moving_average"):
+    if averaging := [one for one in inner if hasattr(one, "_model_variables_moving_average")]:
         for name in ("_trainable_variables", "_model_variables_moving_average"):
-            vars(wrapper)[name] = tuple(getattr(inner, name))
+            vars(wrapper)[name] = tuple(x for one in averaging for x in getattr(one, name))
 
 
 def entry_path(store: Store) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,6 +79,44 @@ class SavedObject:
         """Makes the restore pass over the value of the variable."""
         del self._values[:]
 
+    def take(self) -> np.ndarray:
+        """Reads the value, and then skips it."""
+        value = self.read()
+        self.skip()
+        return value
+
+    def add_edge(self, name: str, end: SavedObject) -> None:
+        """The restore follows it after the others, even if it is at this object now."""
+        node = self._restore.object_graph_proto.nodes[self.number]
+        node.children.add(local_name=name, node_id=end.number)
+
+    def stand_in(self, live: Trackable) -> SavedObject:
+        """A new object without a value, which the restore takes to have restored `live`."""
+        nodes = self._restore.object_graph_proto.nodes
+        nodes.add()
+        live._maybe_initialize_trackable()
+        live._update_uid = self._restore.restore_uid
+        self._restore.object_by_proto_id[len(nodes) - 1] = live
+        return SavedObject(self._restore, len(nodes) - 1)
+
+    def replace_in_lists(self, edge: str, old: list[SavedObject], new: list[SavedObject]) -> None:
+        """Changes each list of the checkpoint that is at the end of `edge` and has all of `old`."""
+        nodes = self._restore.object_graph_proto.nodes
+        for owner in (SavedObject(self._restore, number) for number in range(len(nodes))):
+            items = owner.list_at(edge)
+            if set(old) <= set(items):
+                changed = owner.children[edge]
+                del nodes[changed.number].children[:]
+                others, place = [one for one in items if one not in old], items.index(old[0])
+                for i, item in enumerate([*others[:place], *new, *others[place:]]):
+                    changed.add_edge(str(i), item)
+
+    @property
+    def notes(self) -> list[object]:
+        """What the objects that take part in the restore leave for each other."""
+        notes: list[object] = vars(self._restore).setdefault("_tso_notes", [])
+        return notes
+
     def owner(self, edge: str) -> SavedObject:
         """The object from which an edge of that name leads here."""
         nodes = enumerate(self._restore.object_graph_proto.nodes)
@@ -94,7 +131,7 @@ class SavedObject:
         items = self.children[edge].children if edge in self.children else {}
         return [items[str(i)] for i in range(len(items))]
 
-    @functools.cached_property
+    @property
     def children(self) -> dict[str, SavedObject]:
         """The objects that its edges lead to, by the names of the edges."""
         edges = self._restore.object_graph_proto.nodes[self.number].children
@@ -110,13 +147,22 @@ class SavedObject:
         found, queue = {0: view.root}, collections.deque([SavedObject(self._restore, 0)])
         while queue:
             saved = queue.popleft()
-            if isinstance(found[saved.number], keras.optimizers.Optimizer) or not saved.children:
+            children = saved.children
+            if isinstance(found[saved.number], keras.optimizers.Optimizer) or not children:
                 continue
             for name, child in view.list_children(found[saved.number]):
-                if name in saved.children and saved.children[name].number not in found:
-                    found[saved.children[name].number] = child
-                    queue.append(saved.children[name])
+                if name in children and children[name].number not in found:
+                    found[children[name].number] = child
+                    queue.append(children[name])
         return found
+
+
+class Adapts:
+    """An object that can take a checkpoint of one with other sizes."""
+
+    def _adapt_to(self, saved: SavedObject) -> None:
+        """Is called, perhaps several times, before the restore comes to the object's variables."""
+        raise NotImplementedError
 
 
 def awaited_edges(owner: Trackable, name: str) -> set[str]:

@@ -90,13 +90,12 @@ class Fitter:
     """
 
     def __init__(self, storage: Storage, words: AnyVariable, layout: Layout) -> None:
-        self._storage, self._words, self._layout = storage, words, layout
+        self._storage, self._weights, self._layout = storage, [*storage.weights, words], layout
         self.resizing: Resizing | None = None
-        self._restoring: dict[tuple[int, str], tuple[tf.Tensor, Callable[[tf.Tensor], object]]] = {}
-        self._works = [
-            pending.Work(restore=functools.partial(self._restore, x)) for x in ("table", "words")
-        ]
-        for work, weight in zip(self._works, (storage.weight, words), strict=True):
+        self._restoring: dict[tuple[int, int], tuple[tf.Tensor, Callable[[tf.Tensor], object]]] = {}
+        restores = [functools.partial(self._restore, i) for i in range(len(self._weights))]
+        self._works = [pending.Work(restore=restore) for restore in restores]
+        for work, weight in zip(self._works, self._weights, strict=True):
             work.attach(weight)
 
     def fitted(
@@ -117,21 +116,25 @@ class Fitter:
         # A row of zeros has any scale but zero.
         return list(map(resizing.rows, stored, (0, 1))), resizing.words(words)
 
-    def _restore(self, part: str, value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
-        """Waits until a checkpoint has brought both the table and its map, and then writes them."""
-        number, *others = {
-            trackables.last_restore_of(weight) for weight in (self._storage.weight, self._words)
-        }
-        if others or tf.is_symbolic_tensor(value) or self._storage.scales is not None:
+    def check(self, table: trackables.SavedObject, words: trackables.SavedObject) -> Resizing:
+        """Raises if the keys in a checkpoint do not fit, before that has written anything."""
+        return Resizing.of(words.read(), table.shape[0], self._layout, label(self._storage.weight))
+
+    def _restore(self, part: int, value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
+        """Waits until a checkpoint has brought all of the weights, and then writes them."""
+        number, *others = set(map(trackables.last_restore_of, self._weights))
+        if others or tf.is_symbolic_tensor(value):
             return write(value)
         self._restoring[number, part] = value, write
-        if all((number, one) in self._restoring for one in ("table", "words")):
-            (table, write_table), (words, write_words) = (
-                self._restoring[number, one] for one in ("table", "words")
-            )
+        parts = [(number, i) for i in range(len(self._weights))]
+        if set(parts) <= self._restoring.keys():
+            values, writes = zip(*(self._restoring[one] for one in parts), strict=True)
             self._restoring.clear()
-            if (table.shape, words.shape) != (self._storage.weight.shape, self._words.shape):
-                (table,), words = self.fitted([np.asarray(table)], np.asarray(words))
-            write_table(tf.convert_to_tensor(table))
-            write_words(tf.convert_to_tensor(words))
+            if [x.shape for x in values] != [weight.shape for weight in self._weights]:
+                stored, words = self.fitted(
+                    list(map(np.asarray, values[:-1])), np.asarray(values[-1])
+                )
+                values = (*stored, words)
+            for write_one, one in zip(writes, values, strict=True):
+                write_one(tf.convert_to_tensor(one))
         return None

@@ -197,7 +197,7 @@ class DeferredVariable(keras.Variable):
                 work.after_restore()
             return result
 
-        restore = next((work.restore for work in works if work.restore), None)
+        restore = next((work.restore for work in reversed(works) if work.restore), None)
         return write(value) if restore is None else restore(value, write)
 
     def __copy__(self) -> DeferredVariable:

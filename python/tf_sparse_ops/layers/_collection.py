@@ -241,7 +241,9 @@ class EmbeddingCollection(TableUser):
             )
 
     def get_config(self) -> dict[str, Any]:
-        tables = list(map(keras.layers.serialize, self._tables))
+        # Keras marks a layer as shared from its second config on. Its mark on the first one would
+        # come too late, when ours has been copied.
+        tables = list(map(keras.layers.serialize, self._tables * 2))[len(self._tables) :]
         own = {"tables": tables, "features": list(self._places.items()), "sharding": self.sharding}
         return super().get_config() | own
 

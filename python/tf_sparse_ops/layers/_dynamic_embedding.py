@@ -14,7 +14,7 @@ from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._backends.key_maps import Layout, Policy
 from tf_sparse_ops._backends.workers import Workers
 from tf_sparse_ops._geometry.sizes import reshape, sizes_of
-from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._private import keras_names, tf_names, trackables
 from tf_sparse_ops._private.aliases import Value
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._tables.keys import SAMPLE_BITS, Keys
@@ -65,6 +65,7 @@ class DynamicEmbedding(TableLayer):
     """
 
     built: bool
+    _first_edges = ("embeddings",)
 
     def __init__(
         self,
@@ -219,6 +220,13 @@ class DynamicEmbedding(TableLayer):
         (table, *scales), words = self._keys.fitter.fitted([table, *scales], words)
         for weight, values in zip(self._stored, (table, sample, words, *scales), strict=True):
             weight.assign(values)
+
+    def _adapt_to(self, saved: trackables.SavedObject) -> None:
+        table, words = map(saved.children.get, ("embeddings", "key_map"))
+        if table and words and not self._share:
+            layout = Layout.of(self.capacity, has_waiting_list=self.min_count > 1)
+            if (table.shape[0], words.shape[0]) != (self.capacity, layout.words):
+                self._keys.fitter.check(table, words)
 
     @property
     def _keys(self) -> Keys:

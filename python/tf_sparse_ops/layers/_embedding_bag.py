@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
 import keras
@@ -63,6 +62,9 @@ class EmbeddingBag(FixedTableLayer):
         initial = kwargs.pop("weights", None)
         super().__init__(*map(plain_int, (input_dim, output_dim)), **kwargs)
         self.combiner, self.shards, self.supports_masking = combiner, int(shards), False
+        self.__dict__.update(
+            _first_edges=("shard_0", "_embeddings") if shards > 1 else ("shard_0",)
+        )
         if initial is not None:
             self.build()
             (table,) = initial if isinstance(initial, list) and len(initial) == 1 else [initial]
@@ -175,15 +177,11 @@ class EmbeddingBag(FixedTableLayer):
         elif self.shards == 1:
             super().load_own_variables(store)
 
-    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """A checkpoint asks for each of its edges. It would pass over a table in other shards."""
-        own = {"_embeddings"} if self.shards == 1 else {f"shard_{i}" for i in range(self.shards)}
-        if re.fullmatch(r"_embeddings|shard_\d+", name) and name not in own:
-            raise ValueError(
-                f"The checkpoint has the table of {self.name} in another number of shards than "
-                f"{self.shards}. To change that number, go through save_weights and load_weights."
-            )
-        return super()._lookup_dependency(name, *args, **kwargs)
+    def _adapt_to(self, saved: trackables.SavedObject) -> None:
+        shards = resharding.saved_shards(saved)
+        if len(shards) not in (0, self.shards):
+            self.build()
+            resharding.restore(shards, self.path, [x.storage.weights for x in self._shards()])
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | {"combiner": self.combiner, "shards": self.shards}

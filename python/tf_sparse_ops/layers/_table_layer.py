@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends.id_ops import as_vector
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._backends.workers import Workers
-from tf_sparse_ops._private import keras_names, tf_names
+from tf_sparse_ops._private import keras_names, patches, tf_names, trackables
 from tf_sparse_ops._tables import first_rows
 from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._tables.table import Table, table_of
@@ -39,10 +39,33 @@ class TableUser(keras.Layer):
         return super().__call__(*args, **kwargs)
 
 
-class TableLayer(TableUser):
+class TableLayer(TableUser, trackables.Adapts):
     """A layer with one table, whose lookup a collection can make together with others."""
 
     _share: Share | None = None  # This worker's rows, if the table is divided among workers.
+    _first_edges: tuple[str, ...] = ()  # In a checkpoint that may need `_adapt_to`.
+    _asks_again: str | None = None
+
+    def _adapt_to(self, saved: trackables.SavedObject) -> None:
+        """A plain table has only one size."""
+
+    def _lookup_dependency(self, name: str, cached_dependencies: object = None) -> Any:
+        """A restore shows us the saved layer only for an edge that we lack. So it asks twice.
+
+        Only a restore passes the second argument, which is stale if adapting has built the layer.
+        """
+
+        def adapt(end: trackables.SavedObject) -> None:
+            self._adapt_to(saved := end.owner(name))
+            saved.add_edge(name, end)
+            self._asks_again = name
+
+        if name == self._asks_again:
+            self._asks_again = None
+        elif name in self._first_edges and cached_dependencies is not None:
+            patches.on_unmatched_edge(self, name, adapt)
+            return None
+        return super()._lookup_dependency(name)
 
     def _divide(self, workers: Workers) -> None:
         """Makes the layer keep only this worker's rows."""

@@ -97,6 +97,7 @@ class SplitOptimizer(Delegating, Continues):
             for optimizer, places in self._split(variables):
                 optimizer.build([variables[i] for i in places])
             keras.optimizers.Optimizer.build(self, self._listed(variables))
+        keras_names.show_averages(self, self.tables, self.others)
 
     def _reset(self, variable: AnyVariable, rows: Ids) -> None:
         keeper_of(self._optimizer_map(variable), variable)._reset(variable, rows)
