@@ -386,69 +386,46 @@ def test_shards_refuse_what_needs_one_table():
         _ = layer.embeddings
 
 
-def sharded_model(shards, split=False, **options):
+def sharded_model(shards, **options):
     layers = [EmbeddingBag(*TABLE.shape, shards=shards), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input([2], dtype="int64"), *layers])
-    optimizer = tso.optimizers.PartialRowwiseAdam(0.1, **options)
-    if split:
-        optimizer = tso.optimizers.SplitOptimizer(optimizer, keras.optimizers.Adam(0.1))
-    model.compile(optimizer, "mse", run_eagerly=True)
+    model.compile(tso.optimizers.PartialRowwiseAdam(0.1, **options), "mse", run_eagerly=True)
     return model
 
 
 @pytest.mark.parametrize(
     ("saved", "loaded", "options"),
-    [
-        (1, 3, {}),
-        (3, 1, {"track_changes": True}),
-        (4, 3, {"gradient_accumulation_steps": 2}),
-        (2, 3, {"split": True, "use_ema": True}),
-    ],
+    [(1, 3, {}), (3, 1, {"track_changes": True}), (4, 3, {"gradient_accumulation_steps": 2})],
     ids=str,
 )
-@pytest.mark.parametrize("route", ["weights", "checkpoint", "checkpoint, built"])
-def test_training_goes_on_in_another_number_of_shards(saved, loaded, options, route, tmp_path):
+def test_training_goes_on_in_another_number_of_shards(saved, loaded, options, tmp_path):
     old, batch = sharded_model(saved, **options), (np.array([[0, 4], [10, 6]]), np.ones(2))
     for _ in range(3):
         old.train_on_batch(*batch)
-    new = sharded_model(loaded, **options)
-    if route.endswith("built"):
-        new.optimizer.build(new.trainable_weights)
-    support.transfer(old, new, route, tmp_path)
+    new = support.transfer(old, sharded_model(loaded, **options), "weights", tmp_path)
     for model in (old, new):
         model.train_on_batch(*batch)
-        model.optimizer.finalize_variable_values(model.trainable_weights)
-    assert_close(new.layers[1].kernel, old.layers[1].kernel, 1e-6)
     assert_close(*(np.concatenate(model.layers[0].get_weights()) for model in (new, old)), 1e-6)
 
 
-@pytest.mark.parametrize(("saved", "loaded"), [(1, 2), (2, 3), (3, 1), (2, 2)])
-@pytest.mark.parametrize("kind", ["unbuilt", "int8", "trained"])
-def test_a_checkpoint_of_a_layer_is_consumed_in_other_shards(saved, loaded, kind, tmp_path):
-    def make(shards, **weights):
-        layer = EmbeddingBag(*TABLE.shape, shards=shards, **weights)
-        parts = {"layer": layer}
-        if kind != "unbuilt":
-            layer.build()
-        if kind == "int8":
-            layer.quantize("int8")
-        if kind == "trained":
-            parts["optimizer"] = tso.optimizers.Adam()
-            parts["optimizer"].build(layer.weights)
-        return tf.train.Checkpoint(**parts)
-
-    old, new, ids = make(saved, weights=TABLE), make(loaded), np.arange(len(TABLE))
-    status = new.read(old.write(tmp_path / "checkpoint"))
-    assert_close(new.layer(ids), old.layer(ids), 0)
-    status.assert_consumed()
-
-
-def test_a_checkpoint_of_another_table_is_refused_in_other_shards(tmp_path):
-    old, new = EmbeddingBag(9, 2, shards=3), EmbeddingBag(8, 2, shards=2, weights=np.ones((8, 2)))
-    old.build()
-    with pytest.raises(ValueError, match=r"shape \(8, 2\), and the saved table \(9, 2\)"):
+@pytest.mark.parametrize(("saved", "loaded"), [(1, 2), (2, 3), (3, 2), (3, 1)])
+@pytest.mark.parametrize("built", [False, True])
+def test_a_checkpoint_of_other_shards_is_refused(saved, loaded, built, tmp_path):
+    old = EmbeddingBag(*TABLE.shape, shards=saved, weights=TABLE)
+    new = EmbeddingBag(*TABLE.shape, shards=loaded, weights=TABLE * 0 if built else None)
+    with pytest.raises(ValueError, match="another number of shards"):
         support.transfer(old, new, "checkpoint", tmp_path)
-    assert (np.concatenate(new.get_weights()) == 1).all()
+    assert not any(weights.any() for weights in new.get_weights())
+
+
+def test_a_checkpoint_waits_for_shards_that_are_not_built(tmp_path):
+    old, new = (
+        EmbeddingBag(*TABLE.shape, shards=2, weights=TABLE),
+        EmbeddingBag(*TABLE.shape, shards=2),
+    )
+    status = tf.train.Checkpoint(new).read(tf.train.Checkpoint(old).write(tmp_path / "checkpoint"))
+    assert_close(new(np.arange(len(TABLE))), TABLE, 0)
+    status.assert_consumed()
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,7 @@ def test_the_default_keeps_more_of_a_zipf_stream_than_lru(drifts):
         ("weights", True, 4, {"gradient_accumulation_steps": 2, "track_changes": True}),
         ("checkpoint", False, 4, {"sparse_mode": "exact", "track_changes": True}),
         ("checkpoint", False, 9, {"gradient_accumulation_steps": 2}),
+        ("checkpoint", True, 9, {"gradient_accumulation_steps": 3}),
         ("checkpoint", True, 5, {"use_ema": True}),
     ],
     ids=str,
@@ -146,31 +147,43 @@ def test_too_small_a_capacity_is_refused(route, tmp_path):
         assert_same_bits(actual, expected)
 
 
-class Both(keras.Model):
-    def __init__(self, capacity, shards):
+class Keyed(keras.Model):
+    def __init__(self, capacity):
         super().__init__()
-        self.other = tso.layers.EmbeddingBag(9, 2, shards=2, name="other_bags")
-        self.bags = tso.layers.EmbeddingBag(9, 2, shards=shards, name="bags")
-        self.head = keras.layers.Dense(1)
+        self.head, self.keyed = keras.layers.Dense(1), DynamicEmbedding(capacity, 2)
         self.head.build([None, 2])
-        self.keyed = DynamicEmbedding(capacity, 2)
         self.compile(tso.optimizers.Adam(0.1), "mse", run_eagerly=True)
 
     def call(self, ids, training=None):
-        return self.head(self.other(ids) + self.bags(ids) + self.keyed(ids, training=training))
+        return self.head(self.keyed(ids, training=training))
 
 
-def test_a_checkpoint_fits_other_sizes_in_a_model_that_is_not_built(tmp_path):
-    old, new, batch = Both(6, 2), Both(4, 3), (np.array([1, 8, 5]), np.ones(3))
+class KeyedLater(keras.Model):
+    def __init__(self, capacity):
+        super().__init__()
+        self.capacity = capacity
+        self.compile(tso.optimizers.Adam(0.1), "mse", run_eagerly=True)
+
+    def build(self, shape):
+        self.keyed = DynamicEmbedding(self.capacity, 1)
+
+    def call(self, ids, training=None):
+        return self.keyed(ids, training=training)
+
+
+@pytest.mark.parametrize("make", [Keyed, KeyedLater])
+@pytest.mark.parametrize("capacity", [4, 9])
+def test_a_checkpoint_fits_another_capacity_in_a_model_that_is_not_built(make, capacity, tmp_path):
+    old, new, batch = make(6), make(capacity), (np.array([1, 8, 5]), np.ones(3))
     old.train_on_batch(*batch)
     transfer(old, new, "checkpoint", tmp_path)
     for model in (old, new):
-        model.train_on_batch(*batch)
+        model.train_on_batch(batch[0], -batch[1])
     assert_close(new(batch[0]), old(batch[0]), 1e-6)
 
 
 def test_too_small_a_capacity_leaves_the_whole_model_alone(tmp_path):
-    old, new = Both(6, 1), Both(2, 1)
+    old, new = Keyed(6), Keyed(2)
     old.train_on_batch(np.array([1, 8, 5]), np.ones(3))
     new.train_on_batch(np.array([1]), np.ones(1))
     before = new.get_weights()

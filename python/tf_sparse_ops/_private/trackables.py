@@ -90,40 +90,13 @@ class SavedObject:
         node = self._restore.object_graph_proto.nodes[self.number]
         node.children.add(local_name=name, node_id=end.number)
 
-    def stand_in(self, live: Trackable) -> SavedObject:
-        """A new object without a value, which the restore takes to have restored `live`."""
-        nodes = self._restore.object_graph_proto.nodes
-        nodes.add()
-        live._maybe_initialize_trackable()
-        live._update_uid = self._restore.restore_uid
-        self._restore.object_by_proto_id[len(nodes) - 1] = live
-        return SavedObject(self._restore, len(nodes) - 1)
-
-    def replace_in_lists(self, edge: str, old: list[SavedObject], new: list[SavedObject]) -> None:
-        """Changes each list of the checkpoint that is at the end of `edge` and has all of `old`."""
-        nodes = self._restore.object_graph_proto.nodes
-        for owner in (SavedObject(self._restore, number) for number in range(len(nodes))):
-            items = owner.list_at(edge)
-            if set(old) <= set(items):
-                changed = owner.children[edge]
-                del nodes[changed.number].children[:]
-                others, place = [one for one in items if one not in old], items.index(old[0])
-                for i, item in enumerate([*others[:place], *new, *others[place:]]):
-                    changed.add_edge(str(i), item)
-
-    @property
-    def notes(self) -> list[object]:
-        """What the objects that take part in the restore leave for each other."""
-        notes: list[object] = vars(self._restore).setdefault("_tso_notes", [])
-        return notes
-
     def owner(self, edge: str) -> SavedObject:
-        """The object from which an edge of that name leads here."""
-        nodes = enumerate(self._restore.object_graph_proto.nodes)
+        """The object from which the restore has come here, by an edge of that name."""
+        nodes = self._restore.object_graph_proto.nodes
         return next(
             SavedObject(self._restore, number)
-            for number, node in nodes
-            if any((one.local_name, one.node_id) == (edge, self.number) for one in node.children)
+            for number in reversed([*self._restore.object_by_proto_id])  # It is among the last.
+            if any((x.local_name, x.node_id) == (edge, self.number) for x in nodes[number].children)
         )
 
     def list_at(self, edge: str) -> list[SavedObject]:
@@ -158,7 +131,7 @@ class SavedObject:
 
 
 class Adapts:
-    """An object that can take a checkpoint of one with other sizes."""
+    """An object that prepares for a checkpoint of one with other sizes, or refuses it."""
 
     def _adapt_to(self, saved: SavedObject) -> None:
         """Is called, perhaps several times, before the restore comes to the object's variables."""

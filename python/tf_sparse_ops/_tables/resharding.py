@@ -1,4 +1,4 @@
-"""Loads a table from a Keras file or a checkpoint into another number of shards."""
+"""Loads a table from a Keras file into another number of shards."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._private.keras_names import WEIGHTS_EDGE, Store, entry_path
-from tf_sparse_ops._private.trackables import SavedObject
+from tf_sparse_ops._private.keras_names import Store, entry_path
 from tf_sparse_ops._variables.pairing import Weight, checksum_of
 
 # The reshardings of each file that is being loaded. The optimizer's state comes later in it.
 OF_FILE: weakref.WeakKeyDictionary[Store, list[Resharding]] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Resharding:
     """The shards of a table in a file, and the weights that take their place."""
 
@@ -65,54 +64,17 @@ def load(
         return Weight(f"{path}/{inner}embeddings", values.shape, checksum_of(tf.constant(values)))
 
     saved = [described(shard, read(entry)) for shard, entry in enumerate(entries)]
-    counts = range(len(store.get(entries[0]).keys()))
-    arrays = [[functools.partial(read, entry, number) for entry in entries] for number in counts]
-    OF_FILE.setdefault(store, []).append(_assign(saved, arrays, path, live))
-
-
-def saved_shards(layer: SavedObject) -> list[list[SavedObject]]:
-    """The weights of each shard that a checkpoint has, and has yet to restore, for a layer."""
-    names = (f"shard_{i}" for i in itertools.count())
-    parts = [layer.children[x] for x in itertools.takewhile(layer.children.__contains__, names)]
-    shards = [
-        [part.children[x] for x in ("_embeddings", "embeddings_scale") if x in part.children]
-        for part in parts or [layer]
-    ]
-    return shards if all(weights and weights[0].name for weights in shards) else []
-
-
-def restore(
-    shards: Sequence[Sequence[SavedObject]], path: str, live: Sequence[Sequence[AnyVariable]]
-) -> None:
-    """`load` for those. The checkpoint's optimizers then list the live shards in their place."""
-    old = [weights[0] for weights in shards]
-    arrays = [[one.read for one in kind] for kind in zip(*shards, strict=True)]
-    change = _assign([Weight(one.name, one.shape) for one in old], arrays, path, live)
-    for one in itertools.chain(*shards):
-        one.skip()
-    new = [list(map(old[0].stand_in, weights)) for weights in live]
-    old[0].replace_in_lists(WEIGHTS_EDGE, old, [weights[0] for weights in new])
-    old[0].notes.append(change)
-
-
-def _assign(
-    saved: Sequence[Weight],
-    arrays: Sequence[Sequence[Callable[[], np.ndarray]]],
-    path: str,
-    live: Sequence[Sequence[AnyVariable]],
-) -> Resharding:
-    """`arrays` reads each saved shard's table, and then each one's scales if there are any."""
     change = Resharding(saved, [weights[0] for weights in live])
     then, now = ((sum(x.shape[0] for x in one), *one[0].shape[1:]) for one in (saved, change.live))
-    if then != now or len(arrays) != len(live[0]):
+    if then != now or len(store.get(entries[0]).keys()) != len(live[0]):
         raise ValueError(
             f"{path} has shape {now}, and the saved table {then}. To load into another number of "
             "shards, the two must agree in that, and in their quantization."
         )
     for shard, weights in enumerate(live):
-        for weight, own in zip(weights, arrays, strict=True):
-            weight.assign(change.rows(own, shard))
-    return change
+        for number, weight in enumerate(weights):
+            weight.assign(change.rows([functools.partial(read, x, number) for x in entries], shard))
+    OF_FILE.setdefault(store, []).append(change)
 
 
 def has_loaded(store: Store, weights: Sequence[AnyVariable]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any
 
 import keras
@@ -178,10 +179,13 @@ class EmbeddingBag(FixedTableLayer):
             super().load_own_variables(store)
 
     def _adapt_to(self, saved: trackables.SavedObject) -> None:
-        shards = resharding.saved_shards(saved)
-        if len(shards) not in (0, self.shards):
-            self.build()
-            resharding.restore(shards, self.path, [x.storage.weights for x in self._shards()])
+        """TensorFlow matches an optimizer's state by position, which other shards would shift."""
+        shards = sum(bool(re.fullmatch(r"_embeddings|shard_\d+", name)) for name in saved.children)
+        if shards not in (0, self.shards):
+            raise ValueError(
+                f"The checkpoint has the table of {self.name} in another number of shards than "
+                f"{self.shards}. To change that number, go through save_weights and load_weights."
+            )
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | {"combiner": self.combiner, "shards": self.shards}

@@ -128,6 +128,8 @@ class KeepsState(keras.optimizers.Optimizer):
         records, saved = self._records, self._records.awaited
         records.weights = list(variables)
         fewer = saved is not None and self._check_weights(saved, saved.matches_so_far())
+        if saved is not None:
+            records.migration.find_resizings(saved, {})
         try:
             self._build(list(variables))
             if fewer:
