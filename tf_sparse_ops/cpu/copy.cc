@@ -91,14 +91,17 @@ void AddPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t 
 }  // namespace
 
 Status Copy(const CopyJob& job, const Threads& threads) {
+  const Region& region = job.region;
+  // Single elements are written by one thread, in their order, in less time than a sort takes.
+  const bool in_order = job.to_parent && region.Count() == region.ids;
   Grouping grouping;
   // A read needs no order, but ids that serve many outer indices are worth visiting in memory's.
-  const bool sort = job.to_parent || job.region.outer.count >= 8;
-  TSO_RETURN_IF_ERROR(grouping.Build(job.region, job.indices, job.skip_bad_ids, sort));
+  const bool sort = job.to_parent ? !in_order : region.outer.count >= 8;
+  TSO_RETURN_IF_ERROR(grouping.Build(region, job.indices, job.skip_bad_ids, sort));
   const auto copy = VisitWord(job.parent.dtype, [&](auto word) {
     return job.sign == 0 ? CopyPiece<decltype(word)> : AddPiece<decltype(word)>;
   });
-  threads.For(job.region.Count(), Grain(job.region),
+  threads.For(region.Count(), in_order ? Max<int64_t>(region.ids, 1) : Grain(region),
               [&](int64_t begin, int64_t end) { copy(job, grouping.entries(), begin, end); });
   return {};
 }
