@@ -9,8 +9,13 @@
 #define TSO_UNROLL _Pragma("unroll")
 #define TSO_NO_UNROLL _Pragma("unroll 1")
 #else
-// Forced inlining lets one body be compiled into a loop for each instruction set.
+// Forced inlining lets one body be compiled into a loop for each instruction set. A build that is
+// not optimized has only one, and would take several times as long.
+#ifdef __OPTIMIZE__
 #define TSO_HOST_DEVICE inline __attribute__((always_inline))
+#else
+#define TSO_HOST_DEVICE inline
+#endif
 #define TSO_UNROLL
 #define TSO_NO_UNROLL
 #endif
