@@ -173,8 +173,9 @@ class _Sum:
             if clear:
                 # A write would copy the whole sum while the update still holds it.
                 with tf.control_dependencies([backend.after_writes([variable])]):
-                    cleared = [(total, rows), (listed, _some(rows.values))]
-                    backend.update([Update(Rule("Zero", {}), x, ids=own) for x, own in cleared])
+                    backend.update([Update(Rule("Zero", {}), total, ids=rows)])
+                    zeros = tf.zeros_like(rows.values, tf.float32)
+                    _backends.write(listed.at(_some(rows.values)), zeros, repeats_agree=True)
             return result
 
         if like.ids is None:
