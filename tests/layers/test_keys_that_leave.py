@@ -112,7 +112,6 @@ def test_the_default_keeps_more_of_a_zipf_stream_than_lru(drifts):
         ("weights", True, 4, {"gradient_accumulation_steps": 2, "track_changes": True}),
         ("checkpoint", False, 4, {"sparse_mode": "exact", "track_changes": True}),
         ("checkpoint", False, 9, {"gradient_accumulation_steps": 2}),
-        ("checkpoint", True, 9, {"gradient_accumulation_steps": 3}),
         ("checkpoint", True, 5, {"use_ema": True}),
     ],
     ids=str,
@@ -133,6 +132,19 @@ def test_training_goes_on_in_another_capacity(route, built, capacity, options, t
         model.optimizer.finalize_variable_values(model.trainable_weights)
     assert sorted(held(resized)) == [2, 5, 6, 8]
     assert_close(resized([2, 5, 6, 8]), layer([2, 5, 6, 8]), 1e-6)
+
+
+def test_a_sum_of_gradients_counts_once_in_another_capacity(tmp_path):
+    (old, layer), (new, resized) = (
+        model_of(capacity, tso.optimizers.SGD(0.1, gradient_accumulation_steps=2))
+        for capacity in (6, 9)
+    )
+    train(old, [1, 2, 2])  # The saved list has more ids than rows.
+    new.optimizer.build(new.trainable_weights)
+    transfer(old, new, "checkpoint", tmp_path)
+    for model in (old, new):
+        train(model, [3])
+    assert_close(resized([1, 2, 3]), layer([1, 2, 3]), 1e-6)
 
 
 @pytest.mark.parametrize("route", ["weights", "checkpoint"])
