@@ -406,6 +406,8 @@ def test_training_goes_on_in_another_number_of_shards(saved, loaded, options, tm
     for model in (old, new):
         model.train_on_batch(*batch)
     assert_close(*(np.concatenate(model.layers[0].get_weights()) for model in (new, old)), 1e-6)
+    with pytest.raises(ValueError, match="another number of shards"):
+        support.transfer(old, sharded_model(loaded, **options), "checkpoint", tmp_path)
 
 
 @pytest.mark.parametrize(("saved", "loaded"), [(1, 2), (2, 3), (3, 2), (3, 1)])

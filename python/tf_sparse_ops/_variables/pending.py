@@ -197,6 +197,7 @@ class DeferredVariable(keras.Variable):
                 work.after_restore()
             return result
 
+        # The latest counts. After `quantize`, that of the old table may not have been collected.
         restore = next((work.restore for work in reversed(works) if work.restore), None)
         return write(value) if restore is None else restore(value, write)
 

@@ -51,6 +51,7 @@ class Migration:
             for number, live in saved.matches_outside_optimizers().items():
                 if isinstance(live, Adapts):  # It refuses before anything is written, or builds.
                     live._adapt_to(dataclasses.replace(saved, number=number))
+            # A second walk finds the weights of the layers that have just been built.
             migration.find_resizings(saved, saved.matches_outside_optimizers())
         return migration
 
