@@ -386,40 +386,6 @@ def test_shards_refuse_what_needs_one_table():
         _ = layer.embeddings
 
 
-def sharded_model(shards, **options):
-    layers = [EmbeddingBag(*TABLE.shape, shards=shards), keras.layers.Dense(1)]
-    model = keras.Sequential([keras.Input([2], dtype="int64"), *layers])
-    model.compile(tso.optimizers.PartialRowwiseAdam(0.1, **options), "mse", run_eagerly=True)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("saved", "loaded", "options"),
-    [(1, 3, {}), (3, 1, {"track_changes": True}), (4, 3, {"gradient_accumulation_steps": 2})],
-    ids=str,
-)
-def test_training_goes_on_in_another_number_of_shards(saved, loaded, options, tmp_path):
-    old, batch = sharded_model(saved, **options), (np.array([[0, 4], [10, 6]]), np.ones(2))
-    for _ in range(3):
-        old.train_on_batch(*batch)
-    new = support.transfer(old, sharded_model(loaded, **options), "weights", tmp_path)
-    for model in (old, new):
-        model.train_on_batch(*batch)
-    assert_close(*(np.concatenate(model.layers[0].get_weights()) for model in (new, old)), 1e-6)
-    with pytest.raises(ValueError, match="another number of shards"):
-        support.transfer(old, sharded_model(loaded, **options), "checkpoint", tmp_path)
-
-
-@pytest.mark.parametrize(("saved", "loaded"), [(1, 2), (2, 3), (3, 2), (3, 1)])
-@pytest.mark.parametrize("built", [False, True])
-def test_a_checkpoint_of_other_shards_is_refused(saved, loaded, built, tmp_path):
-    old = EmbeddingBag(*TABLE.shape, shards=saved, weights=TABLE)
-    new = EmbeddingBag(*TABLE.shape, shards=loaded, weights=TABLE * 0 if built else None)
-    with pytest.raises(ValueError, match="another number of shards"):
-        support.transfer(old, new, "checkpoint", tmp_path)
-    assert not any(weights.any() for weights in new.get_weights())
-
-
 def test_a_checkpoint_waits_for_shards_that_are_not_built(tmp_path):
     old, new = (
         EmbeddingBag(*TABLE.shape, shards=2, weights=TABLE),

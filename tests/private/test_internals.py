@@ -51,7 +51,7 @@ NAMES = {
     "restore": (
         restored_position,
         "proto_id checkpoint.object_by_proto_id checkpoint.object_graph_proto "
-        "checkpoint.graph_view.list_children",
+        "checkpoint.graph_view.list_children checkpoint.restore_uid",
     ),
     "distribute_lib": (
         lambda _: distribute_lib,

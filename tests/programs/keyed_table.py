@@ -52,6 +52,14 @@ class KeyedTable:
             self.held |= {*keys, None}  # Even a batch of padding starts a hold.
         return rows
 
+    def resize(self, capacity):
+        """Returns the old row of each new one, or -1 if it has no key."""
+        old, free = dict(self.rows), sorted({*range(capacity)} - {*self.rows.values()})
+        beyond = sorted((key for key in old if old[key] >= capacity), key=old.get)
+        self.rows |= zip(beyond, free, strict=False)
+        self.capacity, self.used = capacity, max(self.rows.values(), default=-1) + 1
+        return [old.get(key, -1) for key in self.keys()]
+
     def release(self):
         self.held, self.freed_while_held = set(), False
 

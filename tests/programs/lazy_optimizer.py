@@ -37,6 +37,19 @@ class State:
         self.first, self.second, self.total, self.average = np.zeros((4, *weight.shape))
         self.touched = np.zeros(weight.shape, bool)
 
+    @staticmethod
+    def of_rows(states, rows):
+        """The state of some rows of a table that has none in a copy. Row -1 is a fresh one."""
+
+        def pick(name):
+            whole = np.concatenate([getattr(state, name) for state in states])
+            return np.pad(whole, [(0, 1), (0, 0)])[rows]
+
+        new = State(pick("weight"), np.ones_like(pick("trained")), has_copy=False)
+        for name in ("last_weight", "first", "second", "total", "average", "touched"):
+            setattr(new, name, pick(name))
+        return new
+
     def take_writes(self):
         np.copyto(self.values, self.weight, where=self.weight != self.last_weight)
 

@@ -297,6 +297,25 @@ class TablePrograms(Machine):
         if route == "keras":  # The optimizer has made a slice of its own, which is out of reach.
             self.part = None if self.training.part else self.weights[0]
 
+    @stateful.precondition(lambda self: self.table.layer != "Embedding" and not self.training.part)
+    @stateful.rule(
+        route=one_of("weights", "checkpoint"), built=one_of(False, True), step=one_of(1, 2)
+    )
+    def load_into_another_size(self, route, built, step):
+        arguments, (*states, head) = self.table.arguments, self.expected.states
+        if self.keys:
+            sizes = [size for size in range(5, 9) if size >= len(self.keys.rows)]
+            sizes = [size for size in [*sizes, 9, 10] if size != self.keys.capacity]
+            arguments["capacity"] = sizes[-(step - 1)]
+            parts = [self.keys.resize(arguments["capacity"])]
+        else:
+            arguments["shards"] = (arguments["shards"] - 1 + step) % 3 + 1
+            parts = np.split(np.arange(ROWS), arguments["shards"])
+        self.expected.states = [*(State.of_rows(states, rows) for rows in parts), head]
+        self.values = [state.weight for state in self.expected.states]
+        self.save_and_load(route, built)
+        self.serving = None
+
     @stateful.rule(seed=SEEDS, route=one_of("checkpoint", "set_weights"))
     def train_and_take_the_layer_back(self, seed, route):
         """The optimizer keeps its state, except for the rows that get another key."""

@@ -231,6 +231,11 @@ class OptimizerState:
         """How often `apply` has run. With gradient accumulation this is more than `iterations`."""
         return self._optimizer._iterations
 
+    @property
+    def own_variables(self) -> list[keras.Variable]:
+        """Those that a checkpoint lists for it, which are not those of any optimizer inside it."""
+        return list(self._optimizer._variables)
+
     def decays(self, variable: AnyVariable) -> bool:
         """Whether weight decay, if there is any, applies to `variable`."""
         return bool(self._optimizer._use_weight_decay(variable))

@@ -1,4 +1,4 @@
-"""Loads a table from a Keras file into another number of shards."""
+"""Moves a table's rows to another number of shards, and loads a Keras file in that way."""
 
 from __future__ import annotations
 
@@ -25,6 +25,17 @@ class Resharding:
 
     saved: Sequence[Weight]
     live: Sequence[AnyVariable]
+
+    def check(self, path: str, *, same_kind: bool) -> None:
+        """Raises unless both are one table. `same_kind` tells if they have the same weights."""
+        then, now = (
+            (sum(x.shape[0] for x in one), *one[0].shape[1:]) for one in (self.saved, self.live)
+        )
+        if then != now or not same_kind:
+            raise ValueError(
+                f"{path} has shape {now}, and the saved table {then}. To load into another number "
+                "of shards, the two must agree in that and in their quantization, and have no LoRA."
+            )
 
     def rows(self, arrays: Sequence[Callable[[], np.ndarray]], shard: int) -> np.ndarray:
         """A live shard's part of what is stored by row, in an array for each saved shard."""
@@ -65,12 +76,7 @@ def load(
 
     saved = [described(shard, read(entry)) for shard, entry in enumerate(entries)]
     change = Resharding(saved, [weights[0] for weights in live])
-    then, now = ((sum(x.shape[0] for x in one), *one[0].shape[1:]) for one in (saved, change.live))
-    if then != now or len(store.get(entries[0]).keys()) != len(live[0]):
-        raise ValueError(
-            f"{path} has shape {now}, and the saved table {then}. To load into another number of "
-            "shards, the two must agree in that, and in their quantization."
-        )
+    change.check(path, same_kind=len(store.get(entries[0]).keys()) == len(live[0]))
     for shard, weights in enumerate(live):
         for number, weight in enumerate(weights):
             weight.assign(change.rows([functools.partial(read, x, number) for x in entries], shard))

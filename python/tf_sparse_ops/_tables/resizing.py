@@ -16,6 +16,7 @@ from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import label
 from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._variables import pending
+from tf_sparse_ops._variables.pairing import Weight
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +83,19 @@ class Resizing:
         return words
 
 
+@dataclasses.dataclass(frozen=True)
+class CapacityChange:
+    """A `Resizing`, with the fields and the method of a `Resharding`."""
+
+    saved: Sequence[Weight]
+    live: Sequence[AnyVariable]
+    resizing: Resizing
+
+    def rows(self, arrays: Sequence[Callable[[], np.ndarray]], shard: int) -> np.ndarray:
+        """The new rows of an array that has something for each saved row."""
+        return self.resizing.rows(arrays[shard]())
+
+
 class Fitter:
     """Resizes what is loaded into a table and its map. It sees checkpoints by itself.
 
@@ -116,9 +130,13 @@ class Fitter:
         # A row of zeros has any scale but zero.
         return list(map(resizing.rows, stored, (0, 1))), resizing.words(words)
 
-    def check(self, table: trackables.SavedObject, words: trackables.SavedObject) -> Resizing:
-        """Raises if the keys in a checkpoint do not fit, before that has written anything."""
-        return Resizing.of(words.read(), table.shape[0], self._layout, label(self._storage.weight))
+    def prepare(self, table: trackables.SavedObject, words: trackables.SavedObject) -> None:
+        """Raises if the keys in a checkpoint do not fit. Otherwise notes where their rows go."""
+        weight = self._storage.weight
+        if table.number not in table.notes:
+            resizing = Resizing.of(words.value.read(), table.shape[0], self._layout, label(weight))
+            saved = Weight(table.name, table.shape)
+            table.notes[table.number] = CapacityChange([saved], [weight], resizing)
 
     def _restore(self, part: int, value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
         """Waits until a checkpoint has brought all of the weights, and then writes them."""

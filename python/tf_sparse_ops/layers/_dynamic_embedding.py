@@ -101,7 +101,6 @@ class DynamicEmbedding(TableLayer):
         """Creates the table, the map and the initializer's sample."""
         if self.built:
             return
-        words = Layout.of(self._rows, has_waiting_list=self.min_count > 1).words
         with keras_names.making_variables_now(), tf_names.creation_scope():
             self.embeddings = self._add_table(
                 self.variable_dtype if self.quantization_mode is None else "int8"
@@ -117,7 +116,7 @@ class DynamicEmbedding(TableLayer):
                 )
             with replicas.on_host_of(self.embeddings):
                 self.key_map = self.add_weight(
-                    (words,), "zeros", "int64", name="key_map", trainable=False
+                    (self._new_layout.words,), "zeros", "int64", name="key_map", trainable=False
                 )
             if self.quantization_mode is not None:
                 self._check_can_quantize(self.quantization_mode)
@@ -137,6 +136,10 @@ class DynamicEmbedding(TableLayer):
     def _rows(self) -> int:
         """How many of the rows this process has."""
         return len(self._share.rows) if self._share else self.capacity
+
+    @property
+    def _new_layout(self) -> Layout:
+        return Layout.of(self._rows, has_waiting_list=self.min_count > 1)
 
     @property
     def _table_shape(self) -> tuple[int, int]:
@@ -223,10 +226,10 @@ class DynamicEmbedding(TableLayer):
 
     def _adapt_to(self, saved: trackables.SavedObject) -> None:
         table, words = map(saved.children.get, ("embeddings", "key_map"))
-        if table and words and not self._share:
-            layout = Layout.of(self.capacity, has_waiting_list=self.min_count > 1)
-            if (table.shape[0], words.shape[0]) != (self.capacity, layout.words):
-                self._keys.fitter.check(table, words)
+        if table and words and not self._share and table.shape[0] != self.capacity:
+            self._keys.fitter.prepare(table, words)
+        elif words and not self._share and words.shape[0] != self._new_layout.words:
+            self.build()  # The map is fitted only if the restore brings all weights at once.
 
     @property
     def _keys(self) -> Keys:

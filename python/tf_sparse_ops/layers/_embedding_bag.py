@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
 import keras
@@ -14,7 +13,7 @@ from tf_sparse_ops._backends.dtypes import arithmetic_type
 from tf_sparse_ops._geometry.sizes import plain_int
 from tf_sparse_ops._private import trackables
 from tf_sparse_ops._private.keras_names import Store
-from tf_sparse_ops._tables import resharding
+from tf_sparse_ops._tables import checkpoint_shards, resharding
 from tf_sparse_ops.layers._across_workers import answer
 from tf_sparse_ops.layers._bags import Batch, FlatBags, as_row_numbers, check_combiner, pooled_shape
 from tf_sparse_ops.layers._requests import Request, Shard
@@ -179,13 +178,9 @@ class EmbeddingBag(FixedTableLayer):
             super().load_own_variables(store)
 
     def _adapt_to(self, saved: trackables.SavedObject) -> None:
-        """TensorFlow matches an optimizer's state by position, which other shards would shift."""
-        shards = sum(bool(re.fullmatch(r"_embeddings|shard_\d+", name)) for name in saved.children)
-        if shards not in (0, self.shards):
-            raise ValueError(
-                f"The checkpoint has the table of {self.name} in another number of shards than "
-                f"{self.shards}. To change that number, go through save_weights and load_weights."
-            )
+        if len(checkpoint_shards.shards_of(saved)) not in (0, self.shards):
+            self.build()
+            checkpoint_shards.adapt(saved, self, [x.storage.weights for x in self._shards()])
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | {"combiner": self.combiner, "shards": self.shards}

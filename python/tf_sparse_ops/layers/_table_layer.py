@@ -57,8 +57,9 @@ class TableLayer(TableUser, trackables.Adapts):
 
         def adapt(end: trackables.SavedObject) -> None:
             self._adapt_to(saved := end.owner(name))
-            saved.add_edge(name, end)
-            self._asks_again = name
+            if saved.children.get(name) == end:  # Adapting may have replaced the edge.
+                saved.add_edge(name, end)
+                self._asks_again = name
 
         if name == self._asks_again:
             self._asks_again = None

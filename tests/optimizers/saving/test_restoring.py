@@ -186,6 +186,27 @@ def test_a_half_accumulated_gradient_of_a_stock_optimizer_resumes(tmp_path, rout
     assert_close(ours.get_weights()[0], stock.get_weights()[0])
 
 
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize(
+    ("saved", "loaded"),
+    [
+        (("Adam", {"use_ema": True}), ("Adam", {})),
+        (("Adam", {}), ("Adam", {"use_ema": True})),
+        (("Adam", {}), ("Adagrad", {})),
+        (("Adagrad", {"gradient_accumulation_steps": 2}), ("Adagrad", {})),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_gives_no_slot_the_values_of_another(tmp_path, saved, loaded, built):
+    old, new = (keras.Sequential([keras.Input([4]), *Stack().stack]) for _ in range(2))
+    for model, (name, options) in ((old, saved), (new, loaded)):
+        model.compile(getattr(tso.optimizers, name)(**options), "mse", run_eagerly=True)
+    for model in [old, new][: 1 + built]:
+        model.train_on_batch(X, X)
+    with pytest.raises(ValueError, match="in the place of"):
+        transfer(old, new, "checkpoint", tmp_path).train_on_batch(X, X)
+
+
 def test_a_stock_optimizer_loads_our_file(tmp_path):
     model, stock = (
         train(make(OPTIMIZERS["plain"])),

@@ -53,13 +53,13 @@ class _Records:
     is_guess: bool = False
     marker: trackables.AutoTrackable = dataclasses.field(default_factory=trackables.AutoTrackable)
     awaited: SavedObject | None = None
-    migration: Migration = dataclasses.field(default_factory=lambda: Migration({}))
+    migration: Migration | None = None
     on_restore: pending.Work | None = None
     load_of_state: keras_names.Load | None = None
     built_here: Sequence[tuple[keras.optimizers.Optimizer, int]] = ()
 
 
-class KeepsState(keras.optimizers.Optimizer):
+class KeepsState(keras.optimizers.Optimizer, trackables.FindsItsState):
     """An optimizer that knows which weight each part of its saved state is for.
 
     In a Keras file, state finds its weight. A checkpoint goes by position, so it is refused if it
@@ -128,20 +128,25 @@ class KeepsState(keras.optimizers.Optimizer):
         records, saved = self._records, self._records.awaited
         records.weights = list(variables)
         fewer = saved is not None and self._check_weights(saved, saved.matches_so_far())
-        if saved is not None:
-            records.migration.find_resizings(saved, {})
+        if records.migration is not None:
+            records.migration.find_changes()
         try:
             self._build(list(variables))
             if fewer:
                 self._check_fewer_weights()
             with tf_names.creation_scope():
-                records.migration.finish(self)
+                self._migrate()
                 records.files.finish(is_guess=is_guess)
                 self._start()
         except BaseException:  # Such as an interrupt. Half of the state would be of no use.
             self._unbuild()
             raise
         records.awaited, records.is_guess = None, is_guess
+
+    def _migrate(self) -> None:
+        if self._records.migration is not None:
+            self._records.migration.finish(self)
+            self._records.migration = None
 
     def _guess(self, variables: Sequence[AnyVariable]) -> None:
         """Builds for the weights that loaded state is for. State that does not fit waits on."""
@@ -193,7 +198,8 @@ class KeepsState(keras.optimizers.Optimizer):
         if records.is_guess:
             records.is_guess = False
             self._unbuild()
-        records.awaited, model = None, load.model if load else None
+        records.awaited = records.migration = None
+        model = load.model if load else None
         for one in innermost(self):
             if isinstance(one, KeepsState):
                 one._records.load_of_state = load
@@ -231,11 +237,14 @@ class KeepsState(keras.optimizers.Optimizer):
         records = self._records
         if records.on_restore is not None and records.on_restore.owner == saved:
             return  # The other edge has told of it.
-        records.files, records.migration = SavedState(self), Migration.prepare(saved)
+        migration = Migration.prepare(saved)
         if not self.built:
             records.awaited = saved
-        elif self._check_weights(saved, saved.matches_outside_optimizers()):
-            self._check_fewer_weights()
+        else:
+            if self._check_weights(saved, saved.matches_ahead()):
+                self._check_fewer_weights()
+            migration.sources(self)  # Any misfit is raised before the first write.
+        records.files, records.migration = SavedState(self), migration
         records.on_restore = pending.Work(owner=saved, after_restore=self._after_restore)
         records.on_restore.attach(keras_names.OptimizerState(self).calls)
 
@@ -245,7 +254,7 @@ class KeepsState(keras.optimizers.Optimizer):
         records.on_restore = None
         if self.built:
             with tf_names.creation_scope():
-                records.migration.finish(self)
+                self._migrate()
         elif records.awaited is not None:
             self._guess_from(records.awaited)
 
@@ -286,7 +295,8 @@ class KeepsState(keras.optimizers.Optimizer):
         return ValueError(
             f"The checkpoint of {self.name} {problem}, since other weights were trainable when it "
             "was saved. Make the same ones trainable, or restore the model into one that has no "
-            "optimizer."
+            "optimizer. If they are the same, build the model before you restore it: otherwise "
+            "Keras may make a weight twice."
         )
 
 

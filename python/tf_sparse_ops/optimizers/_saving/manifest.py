@@ -23,8 +23,9 @@ from tf_sparse_ops.optimizers._slices.float32 import COPY
 from tf_sparse_ops.optimizers._step.trained import slot_prefix
 
 FORMAT = 3
-# How the names end of the variables that a file may lack, as a stock optimizer's does.
-OPTIONAL = (COPY, *(name for feature in FEATURES for name in feature.optional))
+# How the names end of the variables that features can make anew, and of all that a file may lack.
+REMADE = tuple(name for feature in FEATURES for name in feature.optional)
+OPTIONAL = (COPY, *REMADE)
 
 Part = tuple[int, str]  # The position of a weight, and the digest of a region or "" for all of it.
 # The part that a variable is for, its role, and how many such came before. A counter has no part.

@@ -11,27 +11,13 @@ import numpy as np
 from tf_sparse_ops._private.aliases import AnyVariable
 from tf_sparse_ops._private.keras_names import Store
 from tf_sparse_ops._tables import resharding
-from tf_sparse_ops._tables.resizing import Resizing
+from tf_sparse_ops._tables.resizing import CapacityChange
 from tf_sparse_ops._tables.table import keys_of
 from tf_sparse_ops._variables.pairing import Weight, pair
-from tf_sparse_ops.optimizers._saving.manifest import OPTIONAL, Label, Manifest, Part, describe
+from tf_sparse_ops.optimizers._saving.manifest import REMADE, Label, Manifest, Part, describe
 
 Values = list[Callable[[], np.ndarray]]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Capacity:
-    """A `Resizing`, with the fields and the method of a `Resharding`."""
-
-    saved: Sequence[Weight]
-    live: Sequence[AnyVariable]
-    resizing: Resizing
-
-    def rows(self, arrays: Sequence[Callable[[], np.ndarray]], shard: int) -> np.ndarray:
-        return self.resizing.rows(arrays[shard]())
-
-
-_Change = _Capacity | resharding.Resharding
+Change = CapacityChange | resharding.Resharding
 
 
 def resized(
@@ -39,14 +25,14 @@ def resized(
 ) -> tuple[Manifest, Values]:
     """What `store` would hold, had its tables been like the `weights` that have just loaded them.
 
-    The state that an optimizer can make anew is left out for those tables.
+    The state that an optimizer can make anew is then left out, so a chain of deltas starts anew.
     """
-    changes: list[_Change] = list(resharding.OF_FILE.get(store, ()))
+    changes: list[Change] = list(resharding.OF_FILE.get(store, ()))
     for weight in weights:
         if (keys := keys_of(weight)) and (resizing := keys.fitter.resizing):
             shape = (resizing.old.capacity, *weight.shape[1:])
             saved = dataclasses.replace(describe(weight, with_values=True), shape=shape)
-            changes.append(_Capacity([saved], [weight], resizing))
+            changes.append(CapacityChange([saved], [weight], resizing))
     for change in changes:
         changed = {id(weight) for one in changes for weight in one.live}
         others = [describe(w, with_values=True) for w in weights if id(w) not in changed]
@@ -61,7 +47,7 @@ def resized(
 
 
 def _changed(
-    old: Manifest, values: Values, change: _Change, parts: list[Part]
+    old: Manifest, values: Values, change: Change, parts: list[Part]
 ) -> tuple[Manifest, Values]:
     """The live weights take the place of the first of `parts`, and the others go."""
     weights: list[Weight] = []
@@ -75,9 +61,11 @@ def _changed(
     entries: list[tuple[Label, tuple[int, ...], Callable[[], np.ndarray]]] = []
     for place, ((part, role, count), value) in enumerate(by_label.items()):
         shape = old.shapes[place] if old.shapes else value().shape
+        if f"_{role}".endswith(REMADE):
+            continue
         if part is None or part not in parts:
             entries.append(((part and (moved[part[0]][0], part[1]), role, count), shape, value))
-        elif not f"_{role}".endswith(OPTIONAL):
+        else:
             arrays = [by_label[one, role, count] for one in parts]
             for shard, position in enumerate(moved[part[0]]):
                 rows = functools.partial(change.rows, arrays, shard)

@@ -1,0 +1,123 @@
+"""Restores a table from a `tf.train.Checkpoint` into another number of shards.
+
+A restore first matches saved objects with live ones, and writes only afterwards. In between, we
+edit its graph of saved objects, so that the table has the live shards there. Only the first keeps a
+value, and when the restore writes that, we write all shards instead.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_ops._private import trackables
+from tf_sparse_ops._private.aliases import AnyVariable
+from tf_sparse_ops._private.keras_names import WEIGHTS_EDGE
+from tf_sparse_ops._private.trackables import SavedObject
+from tf_sparse_ops._tables.resharding import Resharding
+from tf_sparse_ops._variables import pending
+from tf_sparse_ops._variables.pairing import Weight
+
+_EDGES = ("_embeddings", "embeddings_scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Restoring(Resharding):
+    """The restore holds this as a note, and so keeps `work` alive."""
+
+    work: pending.Work
+
+
+def shards_of(layer: SavedObject) -> list[SavedObject]:
+    """The saved layers that hold the rows of a saved `EmbeddingBag`."""
+    children, names = layer.children, (f"shard_{i}" for i in itertools.count())
+    shards = [children[name] for name in itertools.takewhile(children.__contains__, names)]
+    return shards or [layer] * (_EDGES[0] in children)
+
+
+def adapt(saved: SavedObject, layer: keras.Layer, live: Sequence[Sequence[AnyVariable]]) -> None:
+    """Edits the checkpoint, or raises. `live` has the table and any scales of each live shard."""
+    shards, edges = shards_of(saved), _EDGES[: len(live[0])]
+    tables = [shard.children[_EDGES[0]] for shard in shards]
+    change = Resharding([Weight(x.name, x.shape) for x in tables], [own[0] for own in live])
+    has = {name for shard in shards for name, end in shard.children.items() if end.name}
+    is_plain = len(layer.weights) == len(edges) * len(live)
+    change.check(layer.path, same_kind=is_plain and has == set(edges))
+    lists = _lists_of(tables, shards, layer.name)
+
+    values = [[shard.children[edge].value.read for shard in shards] for edge in edges]
+    for shard, edge in itertools.product(shards, edges):
+        if shard.children[edge] != tables[0]:
+            shard.children[edge].skip()
+    new = [{edge: saved.new_object() for edge in edges} for _ in live]
+    new[0][_EDGES[0]] = tables[0]
+    parts = {f"shard_{i}": saved.new_object(own) for i, own in enumerate(new)}
+    kept = {x: end for x, end in saved.children.items() if end not in shards and x not in edges}
+    saved.set_edges(kept | (parts if live[1:] else new[0]))
+    for owner in lists:
+        _replace(owner, tables, [own[_EDGES[0]] for own in new])
+
+    def restore(value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
+        if not saved.is_last_restore_of(live[0][0]):  # This restore has failed, or is over.
+            return write(value)
+        for shard, weights in enumerate(live):
+            for weight, arrays in zip(weights, values, strict=True):
+                if weight is not live[0][0]:
+                    trackables.restore_value(weight, change.rows(arrays, shard))
+        return write(tf.convert_to_tensor(change.rows(values[0], 0)))
+
+    note = _Restoring(change.saved, change.live, pending.Work(restore=restore))
+    note.work.attach(live[0][0])
+    saved.notes[tables[0].number] = note
+
+
+def _lists_of(
+    tables: Sequence[SavedObject], shards: Sequence[SavedObject], name: str
+) -> list[SavedObject]:
+    """The saved optimizers that list `tables`. Raises if anything else depends on the shards."""
+
+    def refusal(problem: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint has the table of {name} in {len(tables)} shards, and cannot be "
+            f"restored into another number of shards, because {problem}."
+        )
+
+    users = {user for table in tables for user, _ in table.owners()} - set(shards)
+    owners = [(one, edge) for user in users for one, edge in user.owners() or [(user, "")]]
+    matches = tables[0].matches_ahead() if owners else {}
+    for owner, edge in owners:
+        items, live = owner.list_at(WEIGHTS_EDGE), matches.get(owner.number)
+        if edge != WEIGHTS_EDGE:
+            raise refusal("it also has a slice of a shard, or a shard outside its layer")
+        if tables[0] not in items or items[items.index(tables[0]) :][: len(tables)] != tables:
+            raise refusal("its optimizer does not train all shards in their order")
+        if not (
+            live is None
+            or isinstance(live, trackables.FindsItsState)
+            or hasattr(live, "inner_optimizer")
+        ):
+            raise refusal(
+                f"the stock optimizer {live.name} finds its state by position. Use the one of "
+                "tf_sparse_ops.optimizers, which takes the same state"
+            )
+    return [owner for owner, _ in owners]
+
+
+def _replace(optimizer: SavedObject, old: list[SavedObject], new: list[SavedObject]) -> None:
+    """Puts `new` in place of `old` in the list of weights of a saved optimizer."""
+    listed, before = optimizer.children[WEIGHTS_EDGE], optimizer.list_at(WEIGHTS_EDGE)
+    start = before.index(old[0])
+    listed.set_items(after := [*before[:start], *new, *before[start + len(old) :]])
+    # A loss scale optimizer may have matched its list by position. It has not visited the items.
+    matches = listed.matches_so_far()
+    if weights := matches.get(listed.number):
+        right = dict(zip(after, weights, strict=False))
+        for item in before:
+            if item.number in matches and item in right:
+                item.match(right[item])
+            elif item.number in matches:
+                item.unmatch()
