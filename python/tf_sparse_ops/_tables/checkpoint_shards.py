@@ -87,12 +87,13 @@ def _lists_of(
         )
 
     users = {user for table in tables for user, _ in table.owners()} - set(shards)
-    owners = [(one, edge) for user in users for one, edge in user.owners() or [(user, "")]]
+    edges = [edge for user in users for edge in user.owners() or [(user, "")]]
+    if any(name != WEIGHTS_EDGE for _, name in edges):
+        raise refusal("it also has a slice of a shard, or a shard outside its layer")
+    owners = sorted((owner for owner, _ in edges), key=lambda owner: owner.number)
     matches = tables[0].matches_ahead() if owners else {}
-    for owner, edge in owners:
+    for owner in owners:
         items, live = owner.list_at(WEIGHTS_EDGE), matches.get(owner.number)
-        if edge != WEIGHTS_EDGE:
-            raise refusal("it also has a slice of a shard, or a shard outside its layer")
         if tables[0] not in items or items[items.index(tables[0]) :][: len(tables)] != tables:
             raise refusal("its optimizer does not train all shards in their order")
         if not (
@@ -104,7 +105,7 @@ def _lists_of(
                 f"the stock optimizer {live.name} finds its state by position. Use the one of "
                 "tf_sparse_ops.optimizers, which takes the same state"
             )
-    return [owner for owner, _ in owners]
+    return owners
 
 
 def _replace(optimizer: SavedObject, old: list[SavedObject], new: list[SavedObject]) -> None:
