@@ -94,6 +94,10 @@ void CheckWholeGradients(const RunUpdates& run) {
       by_id.grad.Set(i, weight * whole.Get(id * width + i % width));
     }
     Problem in_place = by_id;
+    Array left = whole;
+    for (int64_t id : by_id.geometry.ids) {
+      for (int64_t i = 0; id >= 0 && id < kRows && i < width; ++i) left.Set(id * width + i, 0);
+    }
     UpdateJob job = in_place.Update();
     job.grad = whole.buffer();
     job.grad_like_parent = true;
@@ -101,6 +105,7 @@ void CheckWholeGradients(const RunUpdates& run) {
     CHECK_OK(run({job}));
     CHECK_OK(run({by_id.Update()}));
     CheckSameBits(by_id, in_place);
+    CHECK(whole.bytes() == left.bytes());
   });
 }
 

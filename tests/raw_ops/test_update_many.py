@@ -39,14 +39,15 @@ def test_many_tables_and_two_updates_of_one(device):
         assert_close(variable, table, 1e-4)
 
 
-def test_a_gradient_shaped_like_the_variable_and_zeroing(device):
+def test_a_sum_of_gradients_and_zeroing(device):
     table, whole = tf.Variable(tf.ones([4, 2])), tf.Variable(random((4, 2)))
     before, ids = whole.numpy(), tf.constant([3, 1, 3])
-    line = f"Add var=0 grad=0 indices=1 weights=2 grad_layout=parent {ROWS}"
-    update([table], [whole.read_value(), ids, tf.constant([1.0, 2, 4])], line)
-    update([whole], [ids], f"Zero var=0 indices=0 {ROWS}")
+    line = f"Add var=0 grad_sum=1 indices=0 weights=1 {ROWS}"
+    update([table, whole], [ids, tf.constant([1.0, 2, 4])], line)
     assert_close(table, 1 + before * [[0], [2], [0], [5]])
     assert_close(whole, before * [[1], [0], [1], [0]], 0)
+    update([whole], [ids - 1], f"Zero var=0 indices=0 {ROWS}")
+    assert not whole.numpy().any()
 
 
 @pytest.mark.parametrize(
@@ -64,8 +65,11 @@ def test_a_gradient_shaped_like_the_variable_and_zeroing(device):
         ("Adagrad var=1 accum=1 lr=0 grad=0", "var and accum are the same"),
         ("Add var=1 grad=0 clock=0", "clock is only for a catch-up"),
         ("AdamCatchUp var=1 step=0 clock=0", "in place of history step"),
-        ("Add var=1 grad=0 grad_layout=parent", "needs indices that pick whole rows"),
-        (f"Add var=1 grad=0 indices=1 weights=1 grad_layout=parent {ROWS}", "weights has dtype"),
+        ("Add var=1 grad_sum=0", "needs indices that pick whole rows"),
+        (f"Add var=1 grad_sum=0 indices=1 weights=1 {ROWS}", "weights has dtype"),
+        (f"Add var=1 grad_sum=0 grad=0 indices=1 {ROWS}", "grad_sum takes the place of grad"),
+        (f"Add var=1 grad_sum=0 indices=1 {ROWS}", "no other use in its call"),
+        (f"Zero var=1 grad_sum=0 indices=1 {ROWS}", 'Zero takes no "grad_sum"'),
         ("Sum var=1", 'no rule "Sum"'),
     ],
 )

@@ -34,6 +34,22 @@ std::array<Array, 4> SplitClock(const Array& clock) {
           Array{last(kFactors), {width - kFactors}}};
 }
 
+// A sum is cleared whenever that suits the device, so nothing else in its call may use it.
+Status CheckSumsAreApart(const std::vector<UpdateJob>& jobs) {
+  for (const UpdateJob& owner : jobs) {
+    if (!owner.grad_like_parent || !owner.grad.data) continue;
+    int uses = 0;
+    for (const UpdateJob& job : jobs) {
+      for (const Buffer& array : {job.var, job.row_slot, job.grad}) {
+        uses += array.data == owner.grad.data;
+      }
+      for (const Buffer& slot : job.slots) uses += slot.data == owner.grad.data;
+    }
+    if (uses > 1) return InvalidArgument("A ", kSum, " must have no other use in its call.");
+  }
+  return {};
+}
+
 }  // namespace
 
 Status UpdateLine::Parse(std::string_view text, int64_t variables, int64_t inputs) {
@@ -70,9 +86,6 @@ Status UpdateLine::ParseField(std::string_view name, std::string_view value, int
   if (name == "slot_layout") {
     return ParseChoice(name, value, "region", "parent", &spec_.slots_like_parent);
   }
-  if (name == "grad_layout") {
-    return ParseChoice(name, value, "region", "parent", &spec_.grad_like_parent);
-  }
   if (name == "bad_indices_policy") {
     return ParseChoice(name, value, "DEFAULT", "IGNORE", &spec_.skip_bad_ids);
   }
@@ -82,11 +95,12 @@ Status UpdateLine::ParseField(std::string_view name, std::string_view value, int
     return ParseChoice(name, value, "false", "true", &spec_.flags[i]);
   }
 
+  const bool is_sum = name == kSum && rule.has_gradient;
   const int input = FindWord(rule.signature.inputs, name);
-  if (input < 0 && FindWord(kOtherInputs, name) < 0) {
+  if (input < 0 && !is_sum && FindWord(kOtherInputs, name) < 0) {
     return InvalidArgument(rule.name, " takes no \"", name, "\".");
   }
-  Operand operand{std::string(name), input >= 0 && input < rule.Variables(), 0};
+  Operand operand{std::string(name), is_sum || (input >= 0 && input < rule.Variables()), 0};
   TSO_RETURN_IF_ERROR(ParsePlace(name, value, operand.is_variable ? variables : inputs,
                                  operand.is_variable ? "variables" : "inputs", &operand.place));
   operands_.push_back(std::move(operand));
@@ -134,7 +148,7 @@ Status BindCall(const std::vector<UpdateLine>& lines, const Arrays& variables, c
     if (lines.size() > 1) status.message += " This is update " + ToText(&line - &lines[0]) + ".";
     return status;
   }
-  return {};
+  return CheckSumsAreApart(*jobs);
 }
 
 }  // namespace tso

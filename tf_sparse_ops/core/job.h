@@ -49,8 +49,8 @@ struct UpdateJob {
   // If set, `grad` has one row for each bag of ids. The region has no outer axis then.
   Bags bags;
 
-  // If set, `grad` is shaped like `var`, whose rows the ids pick. Of `bags`, only the weights
-  // count.
+  // If set, `grad` is shaped like `var`, whose rows the ids pick. Those rows of `grad` are zeros
+  // afterwards, and no other job may use it. Of `bags`, only the weights count.
   bool grad_like_parent = false;
 
   // With bags: if set, a scalar to which each element of an id's summed gradient is clipped.

@@ -76,16 +76,16 @@ Status BindGradientBags(const FindArray& find, Shape* shape, UpdateJob* job) {
   return limit ? BindScalar("clip_value", *limit, &job->clip_value) : Status{};
 }
 
-// With grad_layout=parent, the gradient has the `shape` of the variable.
+// With a sum, the gradient has the `shape` of the variable.
 Status BindWholeGradient(const UpdateSpec& spec, const FindArray& find, Shape* shape,
                          UpdateJob* job) {
   const RegionSpec& region = spec.region;
   *shape = find("var")->shape;
   if (!job->region.gathered || region.index_axes != Shape{0} || !region.begin.empty() ||
       spec.var_shape || (*shape)[0] > INT32_MAX || find("splits") || find("clip_value")) {
-    return InvalidArgument(
-        "grad_layout=parent needs indices that pick whole rows of var, which must have fewer than "
-        "2^31. It takes neither splits nor clip_value.");
+    return InvalidArgument(kSum,
+                           " needs indices that pick whole rows of var, which must have fewer than "
+                           "2^31. It takes neither splits nor clip_value.");
   }
   job->grad_like_parent = true;
   return BindWeights(find("weights"), job->region.ids, job->var.dtype, &job->bags);
@@ -138,14 +138,17 @@ Status BindInputs(const UpdateSpec& spec, const FindArray& find, Shape shape, Up
   const RuleInfo& rule = *spec.rule;
   Arguments& arguments = job->arguments;
   Buffer* scalar = arguments.scalars;
-  TSO_RETURN_IF_ERROR(spec.grad_like_parent ? BindWholeGradient(spec, find, &shape, job)
-                                            : BindGradientBags(find, &shape, job));
+  const Array* const sum = find(kSum);
+  TSO_RETURN_IF_ERROR(sum ? BindWholeGradient(spec, find, &shape, job)
+                          : BindGradientBags(find, &shape, job));
   std::string_view names = rule.signature.inputs;
   for (int i = 0; i < rule.Variables(); ++i) Take(names, ' ');
   while (!names.empty()) {
     const std::string_view name = Take(names, ' ');
     const Array* input;
-    TSO_RETURN_IF_ERROR(Require(find, name, &input));
+    const bool is_sum = sum && Signature::IsGradient(name);
+    if (is_sum && find(name)) return InvalidArgument(kSum, " takes the place of ", name, ".");
+    TSO_RETURN_IF_ERROR(Require(find, is_sum ? kSum : name, &input));
     if (Signature::IsGradient(name)) {
       TSO_RETURN_IF_ERROR(CheckCompanion(name, input->buffer.dtype, job->var.dtype));
       TSO_RETURN_IF_ERROR(CheckShape(name, input->shape, shape, "the region"));

@@ -15,7 +15,6 @@ struct UpdateSpec {
   RegionSpec region;
   std::optional<Shape> var_shape;  // If given, `var` is taken to have this shape.
   bool slots_like_parent = false;
-  bool grad_like_parent = false;
   bool skip_bad_ids = false;
   bool flags[kMaxFlags] = {};
   int64_t rounding_seed = 0;
@@ -25,8 +24,12 @@ constexpr std::string_view kOtherInputs =
     "indices slot_indices splits weights clip_value weight_decay rounding_step history ratios "
     "clock";
 
+// A variable that an update may take in place of its gradient. See `UpdateJob::grad_like_parent`.
+constexpr std::string_view kSum = "grad_sum";
+
 // Gives the array that the rule's signature calls `name`, or null. It is also asked for those of
-// `kOtherInputs`, all of which may be absent but for a catch-up's `history` and `ratios`.
+// `kOtherInputs` and `kSum`, all of which may be absent but for a catch-up's `history` and
+// `ratios`.
 using FindArray = std::function<const Array*(std::string_view name)>;
 
 // Whether this is a catch-up with an empty history. That changes nothing, and needs no slots.

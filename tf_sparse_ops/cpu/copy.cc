@@ -88,20 +88,53 @@ void AddPiece(const CopyJob& job, const Entries entries, int64_t begin, int64_t 
   });
 }
 
+// For ids that each pick one element of a vector.
+template <typename Word, typename Id>
+void CopySingly(const CopyJob& job, int64_t begin, int64_t end) {
+  constexpr int64_t kAhead = 32;
+  const Id* const ids = job.indices.As<Id>();
+  Word *const parent = job.parent.As<Word>() + job.region.offset, *const dense =
+                                                                      job.dense.As<Word>();
+  const uint64_t keys = job.region.keyed.count;
+  const int64_t pitch = job.region.keyed.stride[0];
+  const auto is_inside = [&](int64_t j) { return static_cast<uint64_t>(int64_t{ids[j]}) < keys; };
+  const bool to_parent = job.to_parent;
+  for (int64_t j = begin; j < end; ++j) {
+    if (j + kAhead < end && is_inside(j + kAhead)) {
+      __builtin_prefetch(parent + ids[j + kAhead] * pitch);
+    }
+    if (!to_parent) {
+      dense[j] = is_inside(j) ? parent[ids[j] * pitch] : 0;
+    } else if (is_inside(j)) {
+      parent[ids[j] * pitch] = dense[j];
+    }
+  }
+}
+
 }  // namespace
 
 Status Copy(const CopyJob& job, const Threads& threads) {
   const Region& region = job.region;
-  // Single elements are written by one thread, in their order, in less time than a sort takes.
-  const bool in_order = job.to_parent && region.Count() == region.ids;
+  if (region.gathered && region.coordinates == 1 && region.keyed.rank <= 1 && job.sign == 0 &&
+      region.outer.count == 1 && region.inner.count == 1) {
+    if (!job.skip_bad_ids) TSO_RETURN_IF_ERROR(CheckIds(region, job.indices));
+    const auto copy = VisitWord(job.parent.dtype, [&](auto word) {
+      return job.indices.dtype == DType::kInt32 ? CopySingly<decltype(word), int32_t>
+                                                : CopySingly<decltype(word), int64_t>;
+    });
+    // One thread writes them in their order, in less time than a sort would take.
+    threads.For(region.ids, job.to_parent ? Max<int64_t>(region.ids, 1) : 8 * Grain(region),
+                [&](int64_t begin, int64_t end) { copy(job, begin, end); });
+    return {};
+  }
   Grouping grouping;
   // A read needs no order, but ids that serve many outer indices are worth visiting in memory's.
-  const bool sort = job.to_parent ? !in_order : region.outer.count >= 8;
+  const bool sort = job.to_parent || region.outer.count >= 8;
   TSO_RETURN_IF_ERROR(grouping.Build(region, job.indices, job.skip_bad_ids, sort));
   const auto copy = VisitWord(job.parent.dtype, [&](auto word) {
     return job.sign == 0 ? CopyPiece<decltype(word)> : AddPiece<decltype(word)>;
   });
-  threads.For(region.Count(), in_order ? Max<int64_t>(region.ids, 1) : Grain(region),
+  threads.For(region.Count(), Grain(region),
               [&](int64_t begin, int64_t end) { copy(job, grouping.entries(), begin, end); });
   return {};
 }

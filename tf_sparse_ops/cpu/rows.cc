@@ -56,6 +56,7 @@ class RowTraversal final : public Traversal {
   int64_t Items() const override { return entries_.count; }
   int64_t ItemsPerPiece() const override { return 32768 / Max<int64_t>(width_, 32); }
   void Update(int64_t begin, int64_t end) const override { update_(*this, begin, end); }
+  bool GoesByEntries() const override { return true; }
 
  private:
   template <typename Bound, Kind kKind>
@@ -111,9 +112,10 @@ class RowTraversal::Loop {
         var_{job.var.data, kUsual ? kDType : job.var.dtype},
         grad_{job.grad.data, kUsual ? kDType : job.grad.dtype},
         row_slot_{job.row_slot.data, kUsual ? kStateDType : job.row_slot.dtype},
+        weights_(kUsual ? nullptr : job.bags.weights.As<float>()),
         preview_(Bound::kByRows ? job.preview.As<float>() : nullptr),
         like_parent_(kUsual || job.slots_like_parent),
-        is_altered_(!kUsual && IsAltered(job)),
+        clips_(!kUsual && job.clip_value.data),
         is_half_(job.var.dtype == DType::kHalf) {
     for (int s = 0; s < Bound::kSlots; ++s) slots_[s] = job.slots[s].As<float>();
     if (!entries_.words || entries_.first_key != 0) __builtin_unreachable();  // See ForRows.
@@ -123,6 +125,7 @@ class RowTraversal::Loop {
     // Prefetching a gradient would otherwise wait for its bag, one id at a time.
     for (int64_t j = begin; entries_.bag_of && j < end; ++j) {
       __builtin_prefetch(entries_.bag_of + entries_.Position(j));
+      if (weights_) __builtin_prefetch(weights_ + entries_.Position(j));
     }
     alignas(64) Block sum, copies[1 + Bound::kSlots];
     const int64_t keys = rows_.job_.region.keyed.count;
@@ -177,8 +180,8 @@ class RowTraversal::Loop {
     const auto term = [&](int64_t entry) __attribute__((always_inline)) {
       return grad_.As<float>() + entries_.GradientRow(entry) * width_;
     };
-    const bool is_plain = grad_.dtype == DType::kFloat && !is_altered_;
-    if (!is_altered_ && (!kSumsRepeats<typename Bound::Rule> || entries_.IsLast(j))) {
+    const bool is_plain = grad_.dtype == DType::kFloat && !clips_;
+    if (!weights_ && !clips_ && (!kSumsRepeats<typename Bound::Rule> || entries_.IsLast(j))) {
       if (is_plain) return term(j);
       Widen(grad_, rows_.gradient_.staging(), entries_.GradientRow(j) * width_, sum);
       return sum;
@@ -189,11 +192,28 @@ class RowTraversal::Loop {
       rows_.Sum(j, sum);
       return sum;
     }
+    if (weights_) return WeightedSum(j, key, sum);
     for (const float* so_far = term(j); ++j < entries_.count && entries_.Key(j) == key;) {
       const float* const next = term(j);
       TSO_INDEPENDENT_ITERATIONS
       for (int64_t i = 0; i < width_; ++i) sum[i] = so_far[i] + next[i];
       so_far = sum;
+    }
+    return sum;
+  }
+
+  TSO_HOST_DEVICE const float* WeightedSum(int64_t first, int64_t key, float* sum) const {
+    const int64_t end = kSumsRepeats<typename Bound::Rule> ? entries_.count : first + 1;
+    for (int64_t j = first; j < end && entries_.Key(j) == key; ++j) {
+      const float* const term = grad_.As<float>() + entries_.GradientRow(j) * width_;
+      const float weight = weights_[entries_.Position(j)];
+      if (j == first) {
+        TSO_INDEPENDENT_ITERATIONS
+        for (int64_t i = 0; i < width_; ++i) sum[i] = weight * term[i];
+      } else {
+        TSO_INDEPENDENT_ITERATIONS
+        for (int64_t i = 0; i < width_; ++i) sum[i] += weight * term[i];
+      }
     }
     return sum;
   }
@@ -251,8 +271,9 @@ class RowTraversal::Loop {
   const Entries entries_;
   const int64_t width_, first_, pitch_, first_row_, row_step_;
   const Buffer var_, grad_, row_slot_;
+  const float* const weights_;
   float* const preview_;
-  const bool like_parent_, is_altered_, is_half_;
+  const bool like_parent_, clips_, is_half_;
   float* slots_[kMaxSlots];
 };
 

@@ -26,6 +26,9 @@ class Traversal {
   // `begin` is a multiple of ItemsPerPiece.
   virtual void Update(int64_t begin, int64_t end) const = 0;
 
+  // Whether item j is entry j, and stands for all entries of its key if it is the first.
+  virtual bool GoesByEntries() const { return false; }
+
  private:
   // The faster ones of rows.cc and columns.cc, or null if the job does not suit them.
   static std::unique_ptr<Traversal> ForColumns(const UpdateJob& job, const Entries& entries);

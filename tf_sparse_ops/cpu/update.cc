@@ -1,5 +1,6 @@
 // Runs a list of jobs: all of their checks, and then all of their writes.
 #include <algorithm>
+#include <cstring>
 #include <unordered_set>
 
 #include "tf_sparse_ops/cpu/cpu.h"
@@ -59,17 +60,27 @@ Status Prepare(const UpdateJob& job, const Threads& threads, Prepared* prepared)
   return prepared->traversal->Prepare(threads);
 }
 
+// Zeroes the rows of a gradient that is like its parent, for the keys that start in [begin, end).
+void ClearGradient(const UpdateJob& job, const Entries& entries, int64_t begin, int64_t end) {
+  const int64_t bytes = job.region.inner.count * SizeOf(job.grad.dtype);
+  for (int64_t j = begin; j < end; ++j) {
+    if (entries.Key(j) >= job.region.keyed.count || !entries.IsFirst(j)) continue;
+    std::memset(job.grad.As<char>() + entries.Key(j) * bytes, 0, bytes);
+  }
+}
+
 // Jobs that share no variable, and so can run at the same time.
 class Wave {
  public:
   // Adds the job, after running the wave so far if that has one of its variables.
-  void Add(const UpdateJob& job, const Traversal& traversal, const Threads& threads) {
+  void Add(const UpdateJob& job, const Prepared& prepared, const Threads& threads) {
+    const Traversal& traversal = *prepared.traversal;
     std::vector<const void*> arrays = {job.var.data, job.row_slot.data};
     for (const Buffer& slot : job.slots) arrays.push_back(slot.data);
     const auto is_taken = [&](const void* array) { return array && written_.count(array); };
     if (std::any_of(arrays.begin(), arrays.end(), is_taken)) Run(threads);
     written_.insert(arrays.begin(), arrays.end());
-    traversals_.push_back(&traversal);
+    jobs_.emplace_back(&job, &prepared);
     ends_.push_back(Pieces() + CeilDiv(traversal.Items(), traversal.ItemsPerPiece()));
     full_pieces_ += static_cast<double>(traversal.Items()) / traversal.ItemsPerPiece();
   }
@@ -84,6 +95,13 @@ class Wave {
     threads.For(Pieces(), grain, [&](int64_t begin, int64_t end) {
       for (int64_t piece = begin; piece < end; ++piece) RunPiece(piece);
     });
+    for (const auto& one : jobs_) {
+      if (!one.first->grad_like_parent || one.second->traversal->GoesByEntries()) continue;
+      const Entries& entries = one.second->grouping.entries();
+      threads.For(entries.count, kIdsWorthAThread, [&](int64_t begin, int64_t end) {
+        ClearGradient(*one.first, entries, begin, end);
+      });
+    }
     *this = Wave();
   }
 
@@ -91,14 +109,19 @@ class Wave {
   int64_t Pieces() const { return ends_.empty() ? 0 : ends_.back(); }
 
   void RunPiece(int64_t piece) const {
-    const size_t job = std::upper_bound(ends_.begin(), ends_.end(), piece) - ends_.begin();
-    const Traversal& traversal = *traversals_[job];
-    const int64_t begin = (piece - (job ? ends_[job - 1] : 0)) * traversal.ItemsPerPiece();
-    traversal.Update(begin, std::min(traversal.Items(), begin + traversal.ItemsPerPiece()));
+    const size_t place = std::upper_bound(ends_.begin(), ends_.end(), piece) - ends_.begin();
+    const auto [job, prepared] = jobs_[place];
+    const Traversal& traversal = *prepared->traversal;
+    const int64_t begin = (piece - (place ? ends_[place - 1] : 0)) * traversal.ItemsPerPiece();
+    const int64_t end = std::min(traversal.Items(), begin + traversal.ItemsPerPiece());
+    traversal.Update(begin, end);
+    if (job->grad_like_parent && traversal.GoesByEntries()) {  // Its rows are still in the cache.
+      ClearGradient(*job, prepared->grouping.entries(), begin, end);
+    }
   }
 
   std::unordered_set<const void*> written_;
-  std::vector<const Traversal*> traversals_;
+  std::vector<std::pair<const UpdateJob*, const Prepared*>> jobs_;
   std::vector<int64_t> ends_;  // The number of pieces up to and including each job.
   double full_pieces_ = 0;
 };
@@ -119,7 +142,7 @@ Status Update(const std::vector<UpdateJob>& jobs, const Threads& threads) {
 
   Wave wave;
   for (int64_t i = 0; i < count; ++i) {
-    if (prepared[i].traversal) wave.Add(jobs[i], *prepared[i].traversal, threads);
+    if (prepared[i].traversal) wave.Add(jobs[i], prepared[i], threads);
   }
   wave.Run(threads);
   return {};

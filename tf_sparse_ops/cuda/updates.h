@@ -44,7 +44,8 @@ inline std::vector<std::pair<Kind, const UpdateJob*>> Schedule(const std::vector
   std::unordered_map<const void*, int> free_from;
   for (const UpdateJob& job : jobs) {
     if (job.region.Count() == 0 && !job.norm.data) continue;
-    const Buffer arrays[] = {job.var, job.row_slot, job.slots[0], job.slots[1], job.slots[2]};
+    const Buffer sum = job.grad_like_parent ? job.grad : Buffer{};
+    const Buffer arrays[] = {job.var, job.row_slot, job.slots[0], job.slots[1], job.slots[2], sum};
     int wave = 0;
     for (const Buffer& array : arrays) wave = Max(wave, array.data ? free_from[array.data] : 0);
     for (const Buffer& array : arrays) free_from[array.data] = wave + 1;
@@ -56,11 +57,26 @@ inline std::vector<std::pair<Kind, const UpdateJob*>> Schedule(const std::vector
   return order;
 }
 
+// The jobs, and then one more for each gradient that must be cleared.
+inline std::vector<UpdateJob> WithClearing(const std::vector<UpdateJob>& jobs) {
+  std::vector<UpdateJob> all = jobs;
+  for (const UpdateJob& job : jobs) {
+    if (!job.grad_like_parent) continue;
+    UpdateJob& clearing = all.emplace_back();
+    clearing.rule = RuleId::kZero;
+    clearing.region = job.region;
+    clearing.indices = job.indices;
+    clearing.var = job.grad;
+  }
+  return all;
+}
+
 template <typename Device>
 class UpdateCall {
  public:
   UpdateCall(const std::vector<UpdateJob>& jobs, Device& device) : device_(device) {
-    for (const auto& [kind, job] : Schedule(jobs)) {
+    const std::vector<UpdateJob> all = WithClearing(jobs);
+    for (const auto& [kind, job] : Schedule(all)) {
       kinds_.push_back(kind);
       records_.emplace_back().job = *job;
     }

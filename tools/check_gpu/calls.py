@@ -120,10 +120,11 @@ def _whole_gradient(rng: np.random.Generator) -> Case:
     ids, weights = rng.integers(0, 5_000, 3_000), rng.uniform(-1, 1, 3_000).astype(np.float32)
     expected = table.astype(float)
     np.add.at(expected, ids, whole[ids] * weights[:, None])
-    text = "Add var=0 grad=0 indices=1 weights=2 index_axes=0 grad_layout=parent"
-    variable, *inputs = map(torch.from_numpy, (table, whole, ids, weights))
-    call = Call("update", text, [variable], inputs, [variable])
-    return Case("A gradient that is shaped like the table", call, [expected])
+    left = np.where(np.isin(np.arange(5_000), ids)[:, None], 0, whole.astype(float))
+    text = "Add var=0 grad_sum=1 indices=0 weights=1 index_axes=0"
+    arrays = list(map(torch.from_numpy, (table, whole, ids, weights)))
+    call = Call("update", text, arrays[:2], arrays[2:], arrays[:2])
+    return Case("A sum of gradients that is shaped like the table", call, [expected, left])
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

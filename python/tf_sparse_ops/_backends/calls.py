@@ -55,8 +55,9 @@ class Call:
         if update.bags is not None:
             inputs |= {"splits": update.bags.splits, "weights": update.bags.weights}
             inputs["clip_value"] = update.clip_value
-        if update.row_factors is not None:
-            inputs["weights"], fields["grad_layout"] = update.row_factors, "parent"
+        if update.gradient_sum is not None:
+            inputs["weights"] = update.row_factors
+            fields["grad_sum"] = self._variable(update.gradient_sum)
         if update.rounding is not None:
             inputs["rounding_step"], fields["rounding_seed"] = (
                 update.rounding.step,

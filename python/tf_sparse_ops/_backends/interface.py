@@ -142,7 +142,7 @@ class Backend(abc.ABC):
         """
 
     def takes_whole_gradient(self, variable: View) -> bool:
-        """Whether an update of `variable` may have `row_factors`, which saves a copy."""
+        """Whether an update of `variable` may have a `gradient_sum`, which saves a copy."""
         return False
 
     @abc.abstractmethod

@@ -71,8 +71,9 @@ class Update:
         clip_value: With `bags`, a scalar to which an id's summed gradient is clipped.
         rounding: How a 16-bit variable is rounded. None means to nearest.
         clock: The arguments of a catch-up as one array, which a kernel can take in their place.
-        row_factors: If set, `gradient` is shaped like `variable`, and each id takes its own row of
-            it, times its factor. See `Backend.takes_whole_gradient`.
+        gradient_sum: In place of `gradient`, a variable that is shaped like `variable`. Each id
+            takes its own row of it, and clears that. See `Backend.takes_whole_gradient`.
+        row_factors: With `gradient_sum`, what each id's row is multiplied by.
     """
 
     rule: Rule
@@ -85,4 +86,5 @@ class Update:
     clip_value: tf.Tensor | None = None
     rounding: Rounding | None = None
     clock: tf.Tensor | None = None
+    gradient_sum: View | None = None
     row_factors: tf.Tensor | None = None

@@ -157,7 +157,7 @@ class Rows(Gradient):
 
 @dataclasses.dataclass(frozen=True)
 class RowsOfWhole(Gradient):
-    """The rows of `whole` at distinct `ids`, times `factor`. An update reads them in place."""
+    """The rows of `whole` at distinct `ids`, times `factor`. An update takes them away."""
 
     whole: View
     ids: Ids
@@ -169,15 +169,12 @@ class RowsOfWhole(Gradient):
     def map(self, transform: Transform) -> Rows:
         return self.summed().map(transform)
 
-    def squared_norm(self) -> tf.Tensor:
-        return self.summed().squared_norm()
-
     def to_update(
         self, rule: Rule, variable: View, slots: Sequence[View], decay: tf.Tensor | None = None
     ) -> Update:
         factor = tf.constant(self.factor, arithmetic_type(self.whole.dtype))
-        whole, factors = self.whole.read_parent(), tf.fill(tf.shape(self.ids.values), factor)
-        return Update(rule, variable, slots, whole, self.ids, decay, row_factors=factors)
+        update = Update(rule, variable, slots, None, self.ids, decay, gradient_sum=self.whole)
+        return dataclasses.replace(update, row_factors=tf.fill(tf.shape(self.ids.values), factor))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Accumulation(Feature):
                 return 0.0
 
             for one, fold, clip in zip(step.inputs, folds, clips, strict=True):
-                fold(partial(write_part, one, clip), clear=True)
+                fold(partial(write_part, one, clip), clear=True, in_place=clip is None)
         for total in unused.values():
             total.clear()
 
@@ -146,11 +146,18 @@ class _Sum:
             _backends.write(marks, tf.zeros_like(_backends.read(marks)), repeats_agree=True)
 
     def fold(
-        self, like: Gradient, steps: int, visit: Callable[[Gradient], tf.Tensor], *, clear: bool
+        self,
+        like: Gradient,
+        steps: int,
+        visit: Callable[[Gradient], tf.Tensor],
+        *,
+        clear: bool,
+        in_place: bool = False,
     ) -> tf.Tensor:
         """Calls `visit` on parts of the mean gradient that share no row, and sums what it returns.
 
         `like` is this step's gradient, which tells the form and the usual number of rows.
+        `in_place` promises that `visit` runs an update on the very part, which may then clear it.
         """
         total, count = access.for_writing(self._total), replicas.read(self._count)
         backend = backend_for(total)
@@ -166,14 +173,16 @@ class _Sum:
             marks = backend.read(listed.at(_some(ids)))
             counts = tf.equal(marks, 1) | tf.equal(marks, _mark(places)) | overflowed & (marks < 0)
             rows = _some(id_padding.fewer(ids, counts & (places < count)), self._axis)
-            if self._axis == 0 and backend.takes_whole_gradient(variable):
+            is_taken = in_place and self._axis == 0 and backend.takes_whole_gradient(variable)
+            if is_taken:
                 result += visit(RowsOfWhole(total, rows, 1 / steps))
             else:
                 result += visit(Rows(backend.read(total.at(rows)) / steps, rows))
             if clear:
-                # A write would copy the whole sum while the update still holds it.
+                # A row loses its mark only once its sum is gone.
                 with tf.control_dependencies([backend.after_writes([variable])]):
-                    backend.update([Update(Rule("Zero", {}), total, ids=rows)])
+                    if not is_taken:
+                        backend.update([Update(Rule("Zero", {}), total, ids=rows)])
                     zeros = tf.zeros_like(rows.values, tf.float32)
                     _backends.write(listed.at(_some(rows.values)), zeros, repeats_agree=True)
             return result
