@@ -198,6 +198,40 @@ def test_ragged_inputs_turn_off_xla_which_would_compile_for_each_batch():
     assert model.jit_compile is False
 
 
+class Pooling(keras.Model):
+    """Notes for each trace whether it is for XLA. With `pads`, it takes ids that end in zeros."""
+
+    def __init__(self, pads=False):
+        super().__init__()
+        self.tables, self.pads = EmbeddingCollection({"a": EmbeddingBag(7, 3, weights=TABLE)}), pads
+        self.compile(tso.optimizers.SGD(0.5), "mse", jit_compile=True)
+        vars(self)["traces"] = []
+
+    def call(self, ids):
+        self.traces.append(tf.__internal__.get_enclosing_xla_context() is not None)
+        bags = tf.RaggedTensor.from_tensor(ids, padding=0) if self.pads else ids
+        return self.tables({"a": bags})["a"]
+
+
+@pytest.mark.parametrize("method", ["fit", "predict"])
+def test_a_subclassed_model_leaves_xla_after_its_first_ragged_batch(cpu, method):
+    ids, targets = tf.ragged.constant([[1], [2, 3], [4, 5, 6], [1, 1, 2, 2]]), np.ones((4, 3))
+    batches = tf.data.Dataset.from_tensor_slices((ids, targets)).batch(1)
+    model, eager = Pooling(), Pooling()
+    eager.compile(tso.optimizers.SGD(0.5), "mse", run_eagerly=True)
+    with pytest.warns(UserWarning, match="jit_compile=False"):
+        getattr(model, method)(batches, verbose=0)
+    assert model.traces[-1] is False
+    getattr(eager, method)(batches, verbose=0)
+    assert_close(model.predict(batches, verbose=0), eager(ids))
+
+
+def test_bags_that_become_ragged_inside_the_step_stay_under_xla(cpu):
+    model = Pooling(pads=True)
+    model.fit(np.array([[1, 0], [2, 3]]), np.ones((2, 3)), verbose=0)
+    assert model.jit_compile
+
+
 def test_the_configs_of_keras_rs_make_the_same_tables():
     def table(name):
         fields = {"vocabulary_size": 7, "embedding_dim": 3, "combiner": "sum"}

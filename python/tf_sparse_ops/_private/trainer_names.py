@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from typing import Any
 
 import keras
@@ -10,6 +11,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tf_sparse_ops._private.tf_names import calls_of
+
+_TRAINER = keras.Model.make_train_function.__module__
 
 
 def _call_of(method: str) -> dict[str, Any] | None:
@@ -44,6 +47,14 @@ def examples_in_mean() -> tf.Tensor | None:
     if not reductions <= {"sum_over_batch_size", "mean"}:
         return None
     return tf.shape(next(one for one in keras.tree.flatten(call["x"]) if one is not None))[0]
+
+
+def step_being_traced() -> tuple[keras.Model, object] | None:
+    """The model and the batch, if a step of `fit`, `evaluate` or `predict` is under way."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "one_step_on_data" and frame.f_globals["__name__"] == _TRAINER:
+            return frame.f_locals["self"], frame.f_locals["data"]
+    return None
 
 
 def start_at_epoch(model: keras.Model, epoch: int | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tf_sparse_ops._backends.id_ops import as_vector
 from tf_sparse_ops._backends.views import Ids
 from tf_sparse_ops._backends.workers import Workers
-from tf_sparse_ops._private import keras_names, patches, tf_names, trackables
+from tf_sparse_ops._private import keras_names, patches, tf_names, trackables, trainer_names
 from tf_sparse_ops._tables import first_rows
 from tf_sparse_ops._tables.storage import Storage
 from tf_sparse_ops._tables.table import Table, table_of
@@ -20,6 +21,27 @@ from tf_sparse_ops._variables import access, replicas
 from tf_sparse_ops._variables.shares import Share, not_whole
 from tf_sparse_ops.layers._bags import Batch
 from tf_sparse_ops.layers._requests import Request, Shard
+
+
+def _has_uneven(structure: object) -> bool:
+    return any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in tf.nest.flatten(structure))
+
+
+def _leave_xla() -> None:
+    """Has Keras take its later steps without XLA, which would compile for each number of ids.
+
+    This is for a model that has no `keras.Input` to tell that in time.
+    """
+    model, batch = trainer_names.step_being_traced() or (None, None)
+    if model is not None and model.jit_compile and _has_uneven(batch):
+        warnings.warn(
+            f"XLA would compile {model.name} anew for each number of ids in its ragged or sparse "
+            "inputs, so it goes on with jit_compile=False. To use XLA, pad the bags to one length.",
+            stacklevel=2,
+        )
+        model.jit_compile = False
+        model.make_train_function(force=True)
+        keras_names.forget_inference_functions(model)
 
 
 class TableUser(keras.Layer):
@@ -36,6 +58,8 @@ class TableUser(keras.Layer):
                 "nor save its table. There, use tf_keras.layers.Embedding with "
                 "tso.compat.LazyAdam. docs/migration.md shows how."
             )
+        if tf.inside_function() and _has_uneven((args, kwargs)):
+            _leave_xla()
         return super().__call__(*args, **kwargs)
 
 
