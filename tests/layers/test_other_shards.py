@@ -105,6 +105,35 @@ def test_an_optimizer_may_come_when_the_checkpoint_object_is_gone(loaded, tmp_pa
     assert_close(new(IDS), old(IDS), 1e-5)
 
 
+@pytest.mark.parametrize("built", [False, True])
+def test_a_stock_optimizer_that_comes_later_is_refused(built, tmp_path):
+    old = compiled(SamePaths((3, 1)), keras.optimizers.Adam(), BATCHES[:1])
+    new, late = transfer(old, SamePaths((2, 1)), "checkpoint", tmp_path), keras.optimizers.Adam()
+    if built:
+        late.build(new.trainable_weights)
+    with pytest.raises(ValueError, match=r"by position|incompatible tensor"):
+        compiled(new, late, BATCHES[:1])
+    with pytest.raises(ValueError, match="by position"):
+        late.apply([tf.ones_like(weight) for weight in new.weights], new.weights)
+    compiled(new, keras.optimizers.Adam(), BATCHES[:1])  # The checkpoint has no part in this one.
+
+
+@pytest.mark.parametrize("first", [2, 3])
+def test_the_later_of_two_waiting_restores_counts(first, tmp_path):
+    root = tf.train.Checkpoint()
+    for shards, values in [(first, -TABLE), (3, TABLE)]:
+        old = EmbeddingBag(12, 4, shards=shards, weights=values)
+        root.read(checkpoint_of(tmp_path / str(values[0, 0]), table=old)).expect_partial()
+    root.table = EmbeddingBag(12, 4, shards=3)
+    assert_close(root.table(IDS), TABLE, 0)
+
+
+def test_a_v1_graph_is_refused(tmp_path):
+    path = checkpoint_of(tmp_path, table=EmbeddingBag(12, 4, shards=2, weights=TABLE))
+    with tf.Graph().as_default(), pytest.raises(ValueError, match="v1 graph"):
+        tf.train.Checkpoint(table=EmbeddingBag(12, 4, shards=3)).read(path)
+
+
 @pytest.mark.parametrize(("saved", "loaded"), [(1, 2), (2, 3), (3, 2), (3, 1)])
 @pytest.mark.parametrize("state", ["unbuilt", "built", "int8"])
 def test_a_layer_alone(saved, loaded, state, tmp_path):
@@ -122,6 +151,7 @@ def test_a_layer_alone(saved, loaded, state, tmp_path):
         ("stock", "stock optimizer adam.* finds its state by position"),
         ("options", "has no state that fits"),
         ("fewer options", "for which there is no place"),
+        ("schedule", "learning_rate of shape .* in the place of"),
         ("frozen", "does not train all shards"),
         ("list", "a shard outside its layer"),
         ("slice", "a slice of a shard"),
@@ -138,7 +168,8 @@ def test_what_cannot_follow_is_refused_before_any_write(problem, message, tmp_pa
         new.first.enable_lora(2)
     family = keras.optimizers if problem == "stock" else optimizers
     compiled(old, first, BATCHES[:1])
-    compiled(new, family.Adam(amsgrad=problem == "options"), BATCHES[1:2])
+    rate = keras.optimizers.schedules.CosineDecay(0.1, 9) if problem == "schedule" else 0.1
+    compiled(new, family.Adam(rate, amsgrad=problem == "options"), BATCHES[1:2])
     lists = [{"weights": model.weights} if problem == "list" else {} for model in (old, new)]
     variables = [*new.weights, *new.optimizer.variables]
     before, own = [one.numpy() for one in variables], checkpoint_of(tmp_path / "own", model=new)

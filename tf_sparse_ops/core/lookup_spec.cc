@@ -86,12 +86,10 @@ Status BindIds(const Array& ids, const Array* splits, const Array* weights, Look
   }
   sum.bags.count = job->given.count;
   sum.skip_bad_ids = true;
-  if (!weights) return {};
-  if (job->combiner != Combiner::kSum) return InvalidArgument("weights needs combiner=sum.");
-  sum.bags.weights = weights->buffer;
-  TSO_RETURN_IF_ERROR(
-      CheckDType("weights", weights->buffer.dtype, ArithmeticType(sum.table.dtype)));
-  return CheckShape("weights", weights->shape, {sum.ids}, "the list of ids");
+  if (weights && job->combiner != Combiner::kSum) {
+    return InvalidArgument("weights needs combiner=sum.");
+  }
+  return BindWeights(weights, sum.ids, sum.table.dtype, &sum.bags);
 }
 
 Status BindLookup(std::string_view text, const Arrays& variables, const Arrays& inputs,

@@ -143,10 +143,12 @@ def _unlink(reference: weakref.ref[_Dependencies], name: str) -> None:
 
 def on_unmatched_edge(owner: Trackable, name: str, notify: Callable[[SavedObject], None]) -> None:
     """Calls `notify` when a restore finds that `owner` lacks the edge `name`, before any write."""
+    waiting = owner._deferred_dependencies.get(name, [])  # Those of other restores.
 
     class Listener(list[Any]):
         def append(self, position: Any) -> None:
             del owner._deferred_dependencies[name]
+            owner._deferred_dependencies.update({name: [*waiting]} if waiting else {})
             notify(SavedObject(position.checkpoint, position.proto_id))
 
     owner._deferred_dependencies[name] = Listener()

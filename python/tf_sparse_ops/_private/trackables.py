@@ -135,12 +135,13 @@ class SavedObject:
     def count_as_restored(self, live: Trackable) -> None:
         """Tells the assertions of the restore that `live` has got its value."""
         live._maybe_initialize_trackable()
-        live._update_uid = self._restore.restore_uid
+        live._update_uid = self.restore_number
         self.new_object().match(live)
 
-    def is_last_restore_of(self, live: Trackable) -> bool:
-        """Whether this restore has visited `live`, and no later one has."""
-        return last_restore_of(live) == self._restore.restore_uid
+    @property
+    def restore_number(self) -> int:
+        """That of this restore, as `last_restore_of` gives it."""
+        return int(self._restore.restore_uid)
 
     @property
     def notes(self) -> dict[int, Any]:

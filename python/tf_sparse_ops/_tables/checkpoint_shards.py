@@ -8,21 +8,26 @@ value, and when the restore writes that, we write all shards instead.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
 
 from tf_sparse_ops._private import trackables
-from tf_sparse_ops._private.aliases import AnyVariable
-from tf_sparse_ops._private.keras_names import WEIGHTS_EDGE
+from tf_sparse_ops._private.aliases import AnyVariable, Optimizer
+from tf_sparse_ops._private.keras_names import WEIGHTS_EDGE, OptimizerState
 from tf_sparse_ops._private.trackables import SavedObject
 from tf_sparse_ops._tables.resharding import Resharding
 from tf_sparse_ops._variables import pending
 from tf_sparse_ops._variables.pairing import Weight
 
 _EDGES = ("_embeddings", "embeddings_scale")
+# For each layer, what refuses a stock optimizer that the restore reaches only later.
+_GUARDS: weakref.WeakKeyDictionary[keras.Layer, pending.Work] = weakref.WeakKeyDictionary()
+_Refusal = Callable[[str], ValueError]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +52,10 @@ def adapt(saved: SavedObject, layer: keras.Layer, live: Sequence[Sequence[AnyVar
     has = {name for shard in shards for name, end in shard.children.items() if end.name}
     is_plain = len(layer.weights) == len(edges) * len(live)
     change.check(layer.path, same_kind=is_plain and has == set(edges))
-    lists = _lists_of(tables, shards, layer.name)
+    refusal = functools.partial(_refusal, layer.name, len(shards))
+    if not tf.executing_eagerly():
+        raise refusal("this is a v1 graph")
+    lists = _lists_of(tables, shards, refusal)
 
     values = [[shard.children[edge].value.read for shard in shards] for edge in edges]
     for shard, edge in itertools.product(shards, edges):
@@ -62,7 +70,7 @@ def adapt(saved: SavedObject, layer: keras.Layer, live: Sequence[Sequence[AnyVar
         _replace(owner, tables, [own[_EDGES[0]] for own in new])
 
     def restore(value: tf.Tensor, write: Callable[[tf.Tensor], object]) -> object:
-        if not saved.is_last_restore_of(live[0][0]):  # This restore has failed, or is over.
+        if trackables.last_restore_of(live[0][0]) != saved.restore_number:  # It is a later one.
             return write(value)
         for shard, weights in enumerate(live):
             for weight, arrays in zip(weights, values, strict=True):
@@ -73,19 +81,35 @@ def adapt(saved: SavedObject, layer: keras.Layer, live: Sequence[Sequence[AnyVar
     note = _Restoring(change.saved, change.live, pending.Work(restore=restore))
     note.work.attach(live[0][0])
     saved.notes[tables[0].number] = note
+    refuse_late = functools.partial(_refuse_if_restored, saved.restore_number, refusal)
+    _GUARDS[layer] = pending.Work(check_stock_optimizer=refuse_late)
+    for weight in change.live if lists else ():
+        _GUARDS[layer].attach(weight)
+
+
+def _refusal(name: str, shards: int, problem: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint has the table of {name} in {shards} shards, and cannot be restored into "
+        f"another number of shards, because {problem}."
+    )
+
+
+def _by_position(optimizer: Optimizer) -> str:
+    return (
+        f"the stock optimizer {optimizer.name} finds its state by position. Use the one of "
+        "tf_sparse_ops.optimizers, which takes the same state"
+    )
+
+
+def _refuse_if_restored(restore: int, refusal: _Refusal, optimizer: Optimizer) -> None:
+    if trackables.last_restore_of(OptimizerState(optimizer).calls) == restore:
+        raise refusal(_by_position(optimizer))
 
 
 def _lists_of(
-    tables: Sequence[SavedObject], shards: Sequence[SavedObject], name: str
+    tables: Sequence[SavedObject], shards: Sequence[SavedObject], refusal: _Refusal
 ) -> list[SavedObject]:
     """The saved optimizers that list `tables`. Raises if anything else depends on the shards."""
-
-    def refusal(problem: str) -> ValueError:
-        return ValueError(
-            f"The checkpoint has the table of {name} in {len(tables)} shards, and cannot be "
-            f"restored into another number of shards, because {problem}."
-        )
-
     users = {user for table in tables for user, _ in table.owners()} - set(shards)
     edges = [edge for user in users for edge in user.owners() or [(user, "")]]
     if any(name != WEIGHTS_EDGE for _, name in edges):
@@ -96,15 +120,9 @@ def _lists_of(
         items, live = owner.list_at(WEIGHTS_EDGE), matches.get(owner.number)
         if tables[0] not in items or items[items.index(tables[0]) :][: len(tables)] != tables:
             raise refusal("its optimizer does not train all shards in their order")
-        if not (
-            live is None
-            or isinstance(live, trackables.FindsItsState)
-            or hasattr(live, "inner_optimizer")
-        ):
-            raise refusal(
-                f"the stock optimizer {live.name} finds its state by position. Use the one of "
-                "tf_sparse_ops.optimizers, which takes the same state"
-            )
+        wraps = hasattr(live, "inner_optimizer")  # That one has the state, and is an owner too.
+        if not (live is None or wraps or isinstance(live, trackables.FindsItsState)):
+            raise refusal(_by_position(live))
     return owners
 
 

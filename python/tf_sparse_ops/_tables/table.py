@@ -38,9 +38,10 @@ class Table:
         if keys is not None or storage.scales is not None:
             storage.count_replacements()
         setattr(weight, pending.TABLE, self)
-        pending.watch(weight)
+        self._work = pending.Work(check_stock_optimizer=self._check_stock_optimizer)
+        self._work.attach(weight)
 
-    def check_stock_optimizer(self, optimizer: Optimizer) -> None:
+    def _check_stock_optimizer(self, optimizer: Optimizer) -> None:
         """Raises if `optimizer`, which knows of neither keys nor shares, would be wrong."""
         if self.keys is not None:
             raise ValueError(

@@ -44,6 +44,8 @@ class Work:
         restore: Is given the value that a checkpoint has for a Keras variable, and the function
             that writes it. It calls that function itself, perhaps later and with another value.
         after_restore: Runs when a checkpoint has given a Keras variable its value.
+        check_stock_optimizer: Is shown a stock optimizer that is about to build or step for a Keras
+            variable. It may raise.
     """
 
     before_read: Finish | None = None
@@ -54,6 +56,7 @@ class Work:
     before_replace: Callable[[tf.Tensor, bool], object] = lambda *_: None
     restore: Callable[[tf.Tensor, Callable[[tf.Tensor], object]], object] | None = None
     after_restore: Callable[[], object] = lambda: None
+    check_stock_optimizer: Callable[[Optimizer], object] = lambda _: None
 
     def attach(self, variable: AnyVariable) -> None:
         """Makes `variable` and its slices wait for this work, for as long as that is alive."""
@@ -162,9 +165,9 @@ class DeferredVariable(keras.Variable):
 
     def identity_for(self, optimizer: Optimizer) -> tf.Variable:
         """What a stock optimizer identifies this variable by, which it asks before each step."""
-        wraps = hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)
-        if not wraps and (table := vars(self).get(TABLE)) is not None:
-            table.check_stock_optimizer(optimizer)
+        if not (hasattr(optimizer, "inner_optimizer") or versions.is_multi_optimizer(optimizer)):
+            for work in _work_on(self):
+                work.check_stock_optimizer(optimizer)
         return self._value
 
     def _direct_assign(self, value: tf.Tensor) -> None:
@@ -197,7 +200,7 @@ class DeferredVariable(keras.Variable):
                 work.after_restore()
             return result
 
-        # The latest counts. After `quantize`, that of the old table may not have been collected.
+        # The latest counts. One of an earlier table or restore may not have been collected yet.
         restore = next((work.restore for work in reversed(works) if work.restore), None)
         return write(value) if restore is None else restore(value, write)
 

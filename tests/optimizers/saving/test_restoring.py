@@ -193,9 +193,9 @@ def test_a_half_accumulated_gradient_of_a_stock_optimizer_resumes(tmp_path, rout
         (("Adam", {"use_ema": True}), ("Adam", {})),
         (("Adam", {}), ("Adam", {"use_ema": True})),
         (("Adam", {}), ("Adagrad", {})),
+        (("Adam", {"learning_rate": keras.optimizers.schedules.CosineDecay(0.1, 9)}), ("Adam", {})),
         (("Adagrad", {"gradient_accumulation_steps": 2}), ("Adagrad", {})),
     ],
-    ids=str,
 )
 def test_a_checkpoint_gives_no_slot_the_values_of_another(tmp_path, saved, loaded, built):
     old, new = (keras.Sequential([keras.Input([4]), *Stack().stack]) for _ in range(2))

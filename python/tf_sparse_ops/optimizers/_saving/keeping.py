@@ -238,13 +238,12 @@ class KeepsState(keras.optimizers.Optimizer, trackables.FindsItsState):
         if records.on_restore is not None and records.on_restore.owner == saved:
             return  # The other edge has told of it.
         migration = Migration.prepare(saved)
+        if self.built and self._check_weights(saved, saved.matches_ahead()):
+            self._check_fewer_weights()
+        migration.check(self)
+        records.files, records.migration = SavedState(self), migration
         if not self.built:
             records.awaited = saved
-        else:
-            if self._check_weights(saved, saved.matches_ahead()):
-                self._check_fewer_weights()
-            migration.sources(self)  # Any misfit is raised before the first write.
-        records.files, records.migration = SavedState(self), migration
         records.on_restore = pending.Work(owner=saved, after_restore=self._after_restore)
         records.on_restore.attach(keras_names.OptimizerState(self).calls)
 

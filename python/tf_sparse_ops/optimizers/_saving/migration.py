@@ -78,12 +78,26 @@ class Migration:
             if taken.keys() & end.children.values():
                 end.set_items([one for one in saved.list_at(edge) if one not in taken])
 
-    def sources(self, optimizer: Optimizer) -> list[_Source]:
-        """What to write to each variable of the built `optimizer`. Raises if there is no fit."""
+    def check(self, optimizer: Optimizer) -> None:
+        """Raises unless the state fits the variables that `optimizer` has so far."""
         own = OptimizerState(optimizer).own_variables
+        role_of = _role_finder(Manifest.of(own, optimizer._targets, with_values=False).labels)
+        pairs = zip(own, self.saved.list_at(STATE_EDGE), strict=False)  # As a restore pairs them.
+        by_place = [(variable, one.value) for variable, one in pairs if one.name]
+        for (variable, _), value in zip(by_place, _named(x for _, x in by_place), strict=True):
+            if role_of(variable.name) != role_of(value.name) or variable.shape != value.shape:
+                raise _misfit(
+                    optimizer,
+                    f"has {value.name} of shape {value.shape} in the place of {variable.name}",
+                )
+        if optimizer.built:
+            self._sources(optimizer)
+
+    def _sources(self, optimizer: Optimizer) -> list[_Source]:
+        """What we write to each variable of the built `optimizer`. Raises if there is no fit."""
         if not self.changes:
-            _check_places(optimizer, own, self.saved.list_at(STATE_EDGE))
             return []
+        own = OptimizerState(optimizer).own_variables
         variables = [v for v in own if not v.name.endswith((*REMADE, *_LEFT_TO_THE_RESTORE))]
         labels = Manifest.of(variables, optimizer._targets, with_values=False).labels
         weights = list(dict.fromkeys(unique_id(weight_of(x)) for x in optimizer._targets))
@@ -120,9 +134,10 @@ class Migration:
 
     def finish(self, optimizer: Optimizer) -> None:
         """Writes those values, once `optimizer` is built."""
+        self.check(optimizer)
         for place, value in self.narrow_slots.items():
             optimizer.variables[place].assign(value.read().astype(np.float32))
-        for variable, read in self.sources(optimizer):
+        for variable, read in self._sources(optimizer):
             variable.assign(read())
         if self.changes:
             for variable in OptimizerState(optimizer).own_variables:
@@ -132,39 +147,31 @@ class Migration:
 
 
 def _named(values: Iterable[SavedValue]) -> list[SavedValue]:
-    """`values`, with names that end as those of the live variables do.
-
-    The moments of exact mode are saved without names of their own, and a graph numbers equal names.
-    """
+    """`values`, with names for the pairs of moments of exact mode, which are saved without."""
     moments = itertools.cycle(["_momentum", "_velocity"])
+    return [
+        dataclasses.replace(x, name=x.name + next(moments))
+        if x.shape and _unnumbered(x.name).endswith("Variable")
+        else x
+        for x in values
+    ]
 
-    def name_of(value: SavedValue) -> str:
-        name = re.sub(r"_\d+$", "", value.name)
-        return name + next(moments) if name.endswith("Variable") and value.shape else name
 
-    return [dataclasses.replace(value, name=name_of(value)) for value in values]
+def _unnumbered(name: str) -> str:
+    """A graph adds a number to a name that it has already."""
+    return re.sub(r"(_\d+)+$", "", name)
 
 
 def _role_finder(labels: Sequence[Label]) -> Callable[[str], str]:
     """Gives the role that a name ends in, among those of the slots in `labels`, or else ""."""
-    roles = {f"_{role}" for part, role, _ in labels if part}
-    roles.add("_gradient_accumulator")  # Or it would pass for Adagrad's "_accumulator".
-    return lambda name: max(filter(name.endswith, roles), key=len, default="")
-
-
-def _check_places(
-    optimizer: Optimizer, variables: Sequence[keras.Variable], saved: Sequence[SavedObject]
-) -> None:
-    """Raises if a restore by position would give a slot the values of another kind of slot."""
-    role_of = _role_finder(Manifest.of(variables, optimizer._targets, with_values=False).labels)
-    pairs = [(v, one.value) for v, one in zip(variables, saved, strict=False) if one.name]
-    for (variable, _), value in zip(pairs, _named(value for _, value in pairs), strict=True):
-        if role_of(variable.name) != role_of(value.name):
-            raise _misfit(optimizer, f"has {value.name} in the place of {variable.name}")
+    roles = {_unnumbered(f"_{role}") for part, role, _ in labels if part}
+    roles |= {"learning_rate", "_gradient_accumulator"}  # This would pass for "_accumulator".
+    return lambda name: max(filter(_unnumbered(name).endswith, roles), key=len, default="")
 
 
 def _misfit(optimizer: Optimizer, problem: str) -> ValueError:
     return ValueError(
         f"The checkpoint of {optimizer.name} {problem}. Use the optimizer and the options that "
-        "it was saved with, or restore the model into one that has no optimizer."
+        "it was saved with, and restore it together with its model. Or restore the model into one "
+        "that has no optimizer."
     )
