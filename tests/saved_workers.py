@@ -13,11 +13,13 @@ INPUTS = {"id": IDS, "key": IDS * 10**12 - 1}
 TARGETS = np.arange(1.0, 5.0)[:, None] * np.ones(32)
 
 
-def build():
+def build(shards=None):
     tables = {
         "id": tso.layers.Embedding(4099, 16, embeddings_initializer="zeros"),
         "key": tso.layers.DynamicEmbedding(4099, 16, embeddings_initializer="zeros"),
     }
+    if shards:
+        tables["id"] = tso.layers.EmbeddingBag(4099, 16, shards=shards, name="embedding")
     inputs = {name: keras.Input([], dtype="int64", name=name) for name in tables}
     rows = tso.layers.EmbeddingCollection(tables, sharding="auto")(inputs)
     model = keras.Model(inputs, keras.layers.Concatenate()(list(rows.values())))

@@ -7,6 +7,8 @@ import tensorflow as tf
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+import tf_sparse_ops as tso
+
 KERAS_3_12 = keras.__version__.startswith("3.12.")  # The newest for Python 3.10.
 FLOATS = [tf.float16, tf.bfloat16, tf.float32, tf.float64]
 TOLERANCE = {tf.float16: 2e-3, tf.bfloat16: 2e-2, tf.float32: 2e-5, tf.float64: 1e-11}
@@ -73,6 +75,9 @@ def transfer(old, new, route, folder):
     if route == "weights":
         old.save_weights(folder / "model.weights.h5")
         new.load_weights(folder / "model.weights.h5")
+    elif route == "workers":
+        tso.distribute.save_checkpoint(old, folder / "workers")
+        tso.distribute.load_checkpoint(new, folder / "workers")
     else:
         path = tf.train.Checkpoint(model=old).write(folder / "checkpoint")
         tf.train.Checkpoint(model=new).read(path).expect_partial()

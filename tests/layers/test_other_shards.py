@@ -87,10 +87,11 @@ def test_training_goes_on_from_a_checkpoint(make, saved, loaded, steps, name, tm
     ("saved", "loaded", "name"),
     [((1, 2), (3, 2), "exact"), ((3, 1), (1, 2), "rowwise"), ((4, 1), (3, 1), "options")],
 )
-def test_training_goes_on_from_a_weights_file(saved, loaded, name, tmp_path):
+@pytest.mark.parametrize("route", ["weights", "workers"])
+def test_training_goes_on_by_the_other_routes(saved, loaded, name, route, tmp_path):
     old = compiled(collected(saved), OPTIMIZERS[name](), BATCHES[:3])
     new = compiled(collected(loaded), OPTIMIZERS[name]())
-    assert_go_on_alike(old, transfer(old, new, "weights", tmp_path))
+    assert_go_on_alike(old, transfer(old, new, route, tmp_path))
 
 
 @pytest.mark.parametrize("loaded", [(1, 2), (3, 1)])
@@ -183,7 +184,7 @@ def test_what_cannot_follow_is_refused_before_any_write(problem, message, tmp_pa
             assert_same_bits(variable.numpy(), values)
 
 
-@pytest.mark.parametrize("route", ["weights", "checkpoint"])
+@pytest.mark.parametrize("route", ["weights", "checkpoint", "workers"])
 def test_a_chain_of_deltas_starts_anew(route, tmp_path):
     old = compiled(collected((1, 2)), OPTIMIZERS["rowwise"](), BATCHES[:1])
     tso.save_delta(old, tmp_path / "1.h5")

@@ -92,6 +92,9 @@ class Machine(stateful.RuleBasedStateMachine):
             if route == "weights":
                 self.model.save_weights(path := self.new_path(".weights.h5"))
                 model.load_weights(path)
+            elif route == "workers":
+                tso.distribute.save_checkpoint(self.model, path := self.new_path())
+                tso.distribute.load_checkpoint(model, path)
             else:
                 path = tf.train.Checkpoint(model=self.model).write(self.new_path())
                 tf.train.Checkpoint(model=model).read(path).expect_partial()

@@ -298,10 +298,10 @@ class TablePrograms(Machine):
             self.part = None if self.training.part else self.weights[0]
 
     @stateful.precondition(lambda self: self.table.layer != "Embedding" and not self.training.part)
-    @stateful.rule(
-        route=one_of("weights", "checkpoint"), built=one_of(False, True), step=one_of(1, 2)
-    )
-    def load_into_another_size(self, route, built, step):
+    @stateful.rule(choose=drawn_by(lambda c: c), built=one_of(False, True), step=one_of(1, 2))
+    def load_into_another_size(self, choose, built, step):
+        # The checkpoint of workers may give keys other rows than `KeyedTable` does.
+        route = choose(["weights", "checkpoint", *["workers"] * (not self.keys)])
         arguments, (*states, head) = self.table.arguments, self.expected.states
         if self.keys:
             sizes = [size for size in range(5, 9) if size >= len(self.keys.rows)]

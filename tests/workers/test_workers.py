@@ -89,8 +89,9 @@ def test_a_restart_after_a_worker_is_killed_gives_the_result_of_an_unbroken_run(
     assert not (tmp_path / "backup").exists()
 
 
-def test_a_checkpoint_that_two_workers_wrote_in_format_3_opens_and_trains_on():
-    model = saved_workers.build()
+@pytest.mark.parametrize("shards", [None, 4])
+def test_a_checkpoint_that_two_workers_wrote_in_format_3_opens_and_trains_on(shards):
+    model = saved_workers.build(shards)
     tso.distribute.load_checkpoint(model, saved_workers.SAVED / "3" / "workers")
     rows, squares = 0, 0.01
     for _ in range(2):

@@ -18,25 +18,23 @@ from tf_sparse_ops._private.tf_names import unique_id
 from tf_sparse_ops._tables.table import keys_of, table_of
 from tf_sparse_ops._tuning.trained import trained_by
 from tf_sparse_ops._tuning.weights import weights_of
-from tf_sparse_ops._variables import access, pairing
+from tf_sparse_ops._variables import access
 from tf_sparse_ops._variables.core import weight_of
 from tf_sparse_ops._variables.shares import Share, share_of
-from tf_sparse_ops.distribute import _folder, _moving
+from tf_sparse_ops.distribute import _folder, _moving, _shards
 from tf_sparse_ops.distribute._folder import Block, Written
+from tf_sparse_ops.distribute._shards import WEIGHT, Label, Saved
 from tf_sparse_ops.optimizers._nesting import nested
 from tf_sparse_ops.optimizers._saving.keeping import KeepsState
-from tf_sparse_ops.optimizers._saving.manifest import OPTIONAL, Manifest
+from tf_sparse_ops.optimizers._saving.manifest import OPTIONAL, REMADE, Manifest
 from tf_sparse_ops.optimizers._step.trained import target_of
 
-# What a variable is: the position of its weight or -1, the digest of its slice or "", its role, and
-# how many such came before. The weights themselves have the role "weight".
-Label = tuple[int, str, str, int]
-_WEIGHT, _SEED = "weight", "seed"
+_SEED = "seed"
 
 
 def _labelled(model: keras.Model, weights: Sequence[AnyVariable]) -> dict[Label, AnyVariable]:
     """All variables of a model and its optimizer, but for those of metrics."""
-    found: dict[Label, AnyVariable] = {(i, "", _WEIGHT, 0): w for i, w in enumerate(weights)}
+    found: dict[Label, AnyVariable] = {(i, "", WEIGHT, 0): w for i, w in enumerate(weights)}
     seeds = [one for one in model.variables if one.name == "seed_generator_state"]
     found |= {(-1, "", _SEED, number): seed for number, seed in enumerate(seeds)}
     optimizer = getattr(model, "optimizer", None)
@@ -57,7 +55,7 @@ def _is_optional(label: Label) -> bool:
 
 
 def _is_state(label: Label) -> bool:
-    return label[2] not in (_WEIGHT, _SEED)
+    return label[2] not in (WEIGHT, _SEED)
 
 
 def save_checkpoint(model: keras.Model, folder: str | os.PathLike[str]) -> None:
@@ -111,8 +109,9 @@ def load_checkpoint(model: keras.Model, folder: str | os.PathLike[str]) -> None:
     True
 
     Args:
-        model: A built model with the same layers. A `DynamicEmbedding` may have another capacity.
-            If the model is compiled, its optimizer gets the saved state.
+        model: A built model with the same layers. A `DynamicEmbedding` may have another capacity,
+            and an `EmbeddingBag` other shards. If the model is compiled, its optimizer gets the
+            saved state.
         folder: That of the checkpoint.
     """
     load(model, os.fsdecode(folder))
@@ -143,19 +142,20 @@ class _Load:
     model: keras.Model
     folder: str
     paths: Sequence[str]
-    saved: Mapping[Label, list[Block]]
+    saved: Saved
 
     def _misfit(self, problem: object) -> ValueError:
         return ValueError(f"The checkpoint in {self.folder} does not fit this model: {problem}")
 
     def _variables(self) -> dict[Label, AnyVariable]:
         """The live variables, labelled by the positions that their weights have in the file."""
-        weights = weights_of(self.model)
         try:
-            places = pairing.pair_all(self.paths, list(map(path_of, weights)))
+            weights, self.saved, is_resized = _shards.paired(self.model, self.paths, self.saved)
         except ValueError as error:
             raise self._misfit(error) from None
-        live = _labelled(self.model, [weights[place] for place in places])
+        if is_resized:  # So a chain of deltas starts anew.
+            self.saved = {x: y for x, y in self.saved.items() if not f"_{x[2]}".endswith(REMADE)}
+        live = _labelled(self.model, weights)
         if any(map(_is_state, live)) and not any(map(_is_state, self.saved)):
             if tf.convert_to_tensor(self.model.optimizer.iterations):
                 raise self._misfit("it has no optimizer state. Make a new optimizer.")
@@ -164,7 +164,7 @@ class _Load:
         for label in sorted(x for x in live.keys() ^ wanted if not _is_optional(x)):
             raise self._misfit(
                 f"only {'the model' if label in live else 'the checkpoint'} has {label[2]!r}"
-                + (f" for {self.paths[label[0]]}" if label[0] >= 0 else "")
+                + (f" for {path_of(weights[label[0]])}" if label[0] >= 0 else "")
                 + ". Use the same optimizer and trainable weights, or load before compiling."
             )
         return live
@@ -173,7 +173,7 @@ class _Load:
         """Functions that load everything."""
         live, writes, skipped = self._variables(), list[Callable[[], object]](), False
         labels = {unique_id(variable): label for label, variable in live.items()}
-        moves = {x[0]: self._move(live[x], x, labels) for x in live if x[2] == _WEIGHT}
+        moves = {x[0]: self._move(live[x], x, labels) for x in live if x[2] == WEIGHT}
         maps = {unique_id(keys.words): moves[x[0]] for x in live if (keys := keys_of(live[x]))}
         for label, variable in live.items():
             move, blocks = moves.get(label[0]), self.saved.get(label)
