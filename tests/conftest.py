@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 import sys
@@ -32,6 +33,10 @@ for gpu in tf.config.get_visible_devices("GPU"):
 tf.config.experimental.enable_tensor_float_32_execution(False)
 
 DEVICES = ["CPU"] + ["GPU"] * bool(tf.config.get_visible_devices("GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each of the many collections would visit all that has been imported.
 
 
 @pytest.fixture(params=DEVICES)

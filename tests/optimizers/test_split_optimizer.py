@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from processes import run_python
 from support import assert_close, assert_same_bits, random, transfer
 
 import tf_sparse_ops as tso
@@ -163,3 +164,16 @@ def test_keras_swaps_the_averages_of_either_optimizer(averaged, tmp_path):
     swap.on_test_end()
     for weight, other in zip(model.weights, second, strict=True):
         assert_close(weight.numpy(), other)
+
+
+def test_a_stock_table_is_found_after_the_collector_is_frozen():
+    code = """
+import gc, keras, tf_sparse_ops as tso
+layer = keras.layers.Embedding(5, 2)
+layer.build()
+gc.freeze()
+optimizer = tso.optimizers.SplitOptimizer("sgd", "adam")
+optimizer.build(layer.weights)
+print(optimizer.tables.built, optimizer.others.built)
+"""
+    assert run_python(code).split() == ["True", "False"]

@@ -119,10 +119,17 @@ def is_stock_table(weight: AnyVariable) -> bool:
         return False
     if "_tso_is_table" not in vars(weight):
         weight._tso_is_table = False
-        for one in gc.get_objects():
-            if issubclass(type(one), keras.layers.Embedding) and "_embeddings" in vars(one):
-                one._embeddings._tso_is_table = True
+        _mark_stock_tables()
+        if not weight._tso_is_table and gc.get_freeze_count():  # That hides objects from us.
+            gc.unfreeze()
+            _mark_stock_tables()
     return bool(weight._tso_is_table)
+
+
+def _mark_stock_tables() -> None:
+    for one in gc.get_objects():
+        if issubclass(type(one), keras.layers.Embedding) and "_embeddings" in vars(one):
+            one._embeddings._tso_is_table = True
 
 
 def check_edges(optimizer: Optimizer) -> None:
