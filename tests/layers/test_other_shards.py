@@ -129,6 +129,14 @@ def test_the_later_of_two_waiting_restores_counts(first, tmp_path):
     assert_close(root.table(IDS), TABLE, 0)
 
 
+def test_a_slice_that_nothing_trains_is_no_obstacle(tmp_path):
+    old, new = (compiled(collected(x), optimizers.Adam(0.1), BATCHES[:1]) for x in [(2, 1), (3, 2)])
+    rows = [tso.SliceVariable(weight, 0) for weight in old.weights]
+    transfer(old, new, "checkpoint", tmp_path)
+    assert_go_on_alike(old, new)
+    assert_same_bits(rows[0].numpy(), old.get_weights()[0][0])
+
+
 def test_a_v1_graph_is_refused(tmp_path):
     path = checkpoint_of(tmp_path, table=EmbeddingBag(12, 4, shards=2, weights=TABLE))
     with tf.Graph().as_default(), pytest.raises(ValueError, match="v1 graph"):

@@ -298,18 +298,17 @@ class TablePrograms(Machine):
             self.part = None if self.training.part else self.weights[0]
 
     @stateful.precondition(lambda self: self.table.layer != "Embedding" and not self.training.part)
-    @stateful.rule(choose=drawn_by(lambda c: c), built=one_of(False, True), step=one_of(1, 2))
-    def load_into_another_size(self, choose, built, step):
+    @stateful.rule(choose=drawn_by(lambda c: c), built=one_of(False, True))
+    def load_into_another_size(self, choose, built):
         # The checkpoint of workers may give keys other rows than `KeyedTable` does.
         route = choose(["weights", "checkpoint", *["workers"] * (not self.keys)])
         arguments, (*states, head) = self.table.arguments, self.expected.states
         if self.keys:
-            sizes = [size for size in range(5, 9) if size >= len(self.keys.rows)]
-            sizes = [size for size in [*sizes, 9, 10] if size != self.keys.capacity]
-            arguments["capacity"] = sizes[-(step - 1)]
+            least = max(5, len(self.keys.rows))
+            arguments["capacity"] = choose([*{least, least + 1, least + 3} - {self.keys.capacity}])
             parts = [self.keys.resize(arguments["capacity"])]
         else:
-            arguments["shards"] = (arguments["shards"] - 1 + step) % 3 + 1
+            arguments["shards"] = choose([*{1, 2, 3} - {arguments["shards"]}])
             parts = np.split(np.arange(ROWS), arguments["shards"])
         self.expected.states = [*(State.of_rows(states, rows) for rows in parts), head]
         self.values = [state.weight for state in self.expected.states]

@@ -112,8 +112,9 @@ def _lists_of(
     """The saved optimizers that list `tables`. Raises if anything else depends on the shards."""
     users = {user for table in tables for user, _ in table.owners()} - set(shards)
     edges = [edge for user in users for edge in user.owners() or [(user, "")]]
+    edges = [edge for edge in edges if edge[0] not in tables]  # A parent refers to any slice of it.
     if any(name != WEIGHTS_EDGE for _, name in edges):
-        raise refusal("it also has a slice of a shard, or a shard outside its layer")
+        raise refusal("it also uses a slice of a shard, or a shard outside its layer")
     owners = sorted((owner for owner, _ in edges), key=lambda owner: owner.number)
     matches = tables[0].matches_ahead() if owners else {}
     for owner in owners:

@@ -165,7 +165,8 @@ def _unnumbered(name: str) -> str:
 def _role_finder(labels: Sequence[Label]) -> Callable[[str], str]:
     """Gives the role that a name ends in, among those of the slots in `labels`, or else ""."""
     roles = {_unnumbered(f"_{role}") for part, role, _ in labels if part}
-    roles |= {"learning_rate", "_gradient_accumulator"}  # This would pass for "_accumulator".
+    # Even where the optimizer has none, a sum of gradients must not pass for an "_accumulator".
+    roles |= {"learning_rate", "_gradient_accumulator"}
     return lambda name: max(filter(_unnumbered(name).endswith, roles), key=len, default="")
 
 
