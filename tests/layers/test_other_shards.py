@@ -92,6 +92,9 @@ def test_training_goes_on_by_the_other_routes(saved, loaded, name, route, tmp_pa
     old = compiled(collected(saved), OPTIMIZERS[name](), BATCHES[:3])
     new = compiled(collected(loaded), OPTIMIZERS[name]())
     assert_go_on_alike(old, transfer(old, new, route, tmp_path))
+    tables = [np.concatenate(model.layers[1].get_weights()) for model in (new, old)]
+    assert tables[0].shape == (24, 4)
+    assert_close(*tables, 1e-6)
 
 
 @pytest.mark.parametrize("loaded", [(1, 2), (3, 1)])
